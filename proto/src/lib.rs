@@ -1,0 +1,29 @@
+//! The contracts between Terrace's processes: control messages, and shared memory with its doorbells.
+
+mod board;
+mod doorbell;
+mod helper;
+mod ids;
+mod layout;
+mod mailbox;
+mod memory;
+mod server;
+mod wait;
+
+pub use board::{Board, Vitals};
+pub use doorbell::{ABORTED, Doorbell, SERVED, Word};
+pub use ids::{Helper, PAGE_TOKENS, PLACE_ALIGN_BYTES, Place, WorkerId};
+pub use layout::Geometry;
+pub use mailbox::{Job, Mailbox, MailboxAddresses, Order, Timings};
+pub use memory::{Memory, MemoryFile};
+pub use server::{Events, Service, serve};
+pub use wait::{Backoff, now_ns};
+
+/// `terrace.worker.v1`.
+#[allow(clippy::large_enum_variant)]
+pub mod worker {
+    tonic::include_proto!("terrace.worker.v1");
+}
+
+/// In `Finished::argmax`: the row's logits are not all finite.
+pub const NO_TOKEN: u32 = u32::MAX;

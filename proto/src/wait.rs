@@ -1,0 +1,53 @@
+//! Clocks, polling and futexes.
+
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::time::Duration;
+
+use nix::time::{ClockId, clock_gettime};
+
+/// CLOCK_MONOTONIC, which all processes share.
+pub fn now_ns() -> u64 {
+    let now = clock_gettime(ClockId::CLOCK_MONOTONIC).expect("Linux has a monotonic clock");
+    Duration::from(now).as_nanos() as u64
+}
+
+/// Paces a polling loop: it spins, then yields, and naps once the wait has grown long.
+pub struct Backoff {
+    spins_left: u32,
+    yielding_since_ns: Option<u64>,
+}
+
+impl Backoff {
+    const NAP_AFTER_NS: u64 = 20_000_000;
+
+    /// With `scarce` cores it yields from the start.
+    pub fn new(scarce: bool) -> Self {
+        Self { spins_left: if scarce { 0 } else { 20_000 }, yielding_since_ns: None }
+    }
+
+    pub fn pause(&mut self) {
+        if self.spins_left > 0 {
+            self.spins_left -= 1;
+            return std::hint::spin_loop();
+        }
+        let now_ns = now_ns();
+        if now_ns - *self.yielding_since_ns.get_or_insert(now_ns) < Self::NAP_AFTER_NS {
+            std::thread::yield_now();
+        } else {
+            std::thread::sleep(Duration::from_micros(50));
+        }
+    }
+}
+
+/// Sleeps until `wake` is called on `word`, unless it no longer holds `seen`.
+pub(crate) fn sleep_on(word: &AtomicU32, seen: u32) {
+    // SAFETY: the word outlives the call, and a null time-out means none.
+    unsafe { libc::syscall(libc::SYS_futex, word.as_ptr(), libc::FUTEX_WAIT, seen, 0usize) };
+}
+
+pub(crate) fn wake(word: &AtomicU32) {
+    // Pairs with the Acquire load that a sleeper makes before it looks for work.
+    word.fetch_add(1, Ordering::Release);
+    // SAFETY: the word outlives the call.
+    unsafe { libc::syscall(libc::SYS_futex, word.as_ptr(), libc::FUTEX_WAKE, i32::MAX) };
+}
