@@ -1,0 +1,47 @@
+//! Fences: when the windows that may have seen an old table are gone.
+//!
+//! A table change rides on the next window that each stage is sent, so every window dispatched after
+//! the change sees it on every stage. Only those already in flight can still use the old place.
+
+/// Passes once every window up to this id has retired. The default has always passed.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Fence(u64);
+
+/// What a fence protects.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Guard {
+    /// A victim's place, from being overwritten.
+    Overwrite,
+    /// A RAM place that its expert has left, from being used again.
+    Reuse,
+}
+
+#[derive(Default)]
+pub(crate) struct Windows {
+    in_flight: Vec<u64>,
+    pub unguarded: Option<Guard>,
+}
+
+impl Windows {
+    pub fn dispatch(&mut self, window: u64) {
+        self.in_flight.push(window);
+    }
+
+    pub fn retire(&mut self, window: u64) {
+        self.in_flight.retain(|&other| other != window);
+    }
+
+    pub fn in_flight(&self) -> usize {
+        self.in_flight.len()
+    }
+
+    /// A fence behind every table change so far.
+    pub fn fence(&self, guard: Guard) -> Fence {
+        let newest = self.in_flight.last().filter(|_| self.unguarded != Some(guard));
+        newest.map_or(Fence::default(), |&window| Fence(window))
+    }
+
+    pub fn passed(&self, fence: Fence) -> bool {
+        self.in_flight.iter().all(|&window| window > fence.0)
+    }
+}

@@ -1,0 +1,217 @@
+//! Turns budgets into numbers of slots and RAM places.
+
+use std::ops::Range;
+
+use terrace_proto::{Place, WorkerId};
+
+/// With resident RAM, the store has one spare place for this many slots, up to `MOST_SPARES`.
+const SLOTS_PER_SPARE: u64 = 16;
+const MOST_SPARES: u64 = 128;
+
+/// The size of a card's expert cache. More than the experts need is never taken.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Budget {
+    Bytes(u64),
+    /// From 0 to 1: of a stage's experts, or for the peer, of the model's.
+    Share(f64),
+    Slots(u64),
+}
+
+#[derive(Clone, Debug)]
+pub struct StageSizing {
+    pub layers: Range<usize>,
+    pub budget: Budget,
+}
+
+#[derive(Clone, Debug)]
+pub struct Sizing {
+    /// The size of one expert, for each layer.
+    pub blob_bytes: Vec<u64>,
+    pub experts_per_layer: usize,
+    /// Together they cover every layer once.
+    pub stages: Vec<StageSizing>,
+    pub peer: Option<Budget>,
+    /// The most that the store may take.
+    pub ram_bytes: u64,
+    pub resident_ram: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct TierSize {
+    pub places: u64,
+    pub bytes: u64,
+}
+
+/// A kind of memory that holds experts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Tier {
+    Stage,
+    Peer,
+    Ram,
+}
+
+impl Tier {
+    pub fn of(worker: WorkerId) -> Self {
+        match worker {
+            WorkerId::Stage(_) => Self::Stage,
+            WorkerId::Peer => Self::Peer,
+            WorkerId::Cpu => Self::Ram,
+        }
+    }
+
+    pub fn place(self, offset: u64) -> Place {
+        match self {
+            Self::Stage => Place::Slot(offset),
+            Self::Peer => Place::Peer(offset),
+            Self::Ram => Place::Ram(offset),
+        }
+    }
+}
+
+/// The experts of one stage that have one size. They can take each other's places, and no others.
+#[derive(Clone, Debug)]
+pub(crate) struct Class {
+    pub stage: usize,
+    pub blob_bytes: u64,
+    pub layers: Vec<usize>,
+    pub experts: u64,
+    /// By `Tier`.
+    pub places: [u64; 3],
+    /// How many of the RAM places are kept empty, for exchanges.
+    pub spares: u64,
+}
+
+impl Class {
+    /// Whether `worker` fills places of this class.
+    pub fn is_served_by(&self, worker: WorkerId) -> bool {
+        !matches!(worker, WorkerId::Stage(stage) if stage != self.stage)
+    }
+
+    /// Whether the cards have slots for some of its experts, but not for all.
+    pub fn is_contested(&self) -> bool {
+        self.slots() > 0 && self.off_card() > 0
+    }
+
+    fn slots(&self) -> u64 {
+        self.places[Tier::Stage as usize] + self.places[Tier::Peer as usize]
+    }
+
+    fn off_card(&self) -> u64 {
+        self.experts - self.slots()
+    }
+}
+
+/// How much each tier holds.
+#[derive(Clone, Debug)]
+pub struct Plan {
+    pub(crate) classes: Vec<Class>,
+    pub(crate) experts_per_layer: usize,
+    pub(crate) stages: usize,
+    pub(crate) has_peer: bool,
+    resident_ram: bool,
+}
+
+impl Plan {
+    pub fn new(sizing: &Sizing) -> Self {
+        let mut plan = Self {
+            classes: classes(sizing),
+            experts_per_layer: sizing.experts_per_layer,
+            stages: sizing.stages.len(),
+            has_peer: sizing.peer.is_some(),
+            resident_ram: sizing.resident_ram,
+        };
+        for (stage, StageSizing { budget, .. }) in sizing.stages.iter().enumerate() {
+            plan.grant(WorkerId::Stage(stage), *budget, |class| class.experts);
+        }
+        if let Some(budget) = sizing.peer {
+            plan.grant(WorkerId::Peer, budget, Class::off_card);
+        }
+        plan.resident_ram |= plan.total(|class| class.experts).bytes > sizing.ram_bytes;
+        plan.size_store(sizing.ram_bytes);
+        plan
+    }
+
+    /// A card's slots, or for the cpu-worker, the store.
+    pub fn size(&self, worker: WorkerId) -> TierSize {
+        let tier = Tier::of(worker) as usize;
+        self.total(|class| if class.is_served_by(worker) { class.places[tier] } else { 0 })
+    }
+
+    pub fn experts(&self) -> u64 {
+        self.total(|class| class.experts).places
+    }
+
+    /// Whether RAM holds only the experts that no card has: by request, or since all would not fit.
+    pub fn resident_ram(&self) -> bool {
+        self.resident_ram
+    }
+
+    /// The experts that fit nowhere, and are read from the model file.
+    pub fn in_file(&self) -> TierSize {
+        self.total(|class| class.off_card().saturating_sub(class.places[Tier::Ram as usize] - class.spares))
+    }
+
+    fn total(&self, places: impl Fn(&Class) -> u64) -> TierSize {
+        self.classes.iter().fold(TierSize::default(), |sum, class| TierSize {
+            places: sum.places + places(class),
+            bytes: sum.bytes + places(class) * class.blob_bytes,
+        })
+    }
+
+    fn size_store(&mut self, ram_bytes: u64) {
+        if !self.resident_ram {
+            return self.grant(WorkerId::Cpu, Budget::Share(1.0), |class| class.experts);
+        }
+        for class in self.classes.iter_mut().filter(|class| class.is_contested()) {
+            class.spares = (class.slots() / SLOTS_PER_SPARE).clamp(1, MOST_SPARES);
+        }
+        self.grant(WorkerId::Cpu, Budget::Bytes(ram_bytes), |class| class.off_card() + class.spares);
+        for class in &mut self.classes {
+            // Short of RAM, spares go before experts do, but for those that keep exchanges possible.
+            let places = class.places[Tier::Ram as usize];
+            let fewest = class.spares.div_ceil(4).min(places);
+            class.spares = places.saturating_sub(class.off_card()).max(fewest);
+        }
+    }
+
+    /// Deals out places one by one, each to the class that has the smallest part of what it wants.
+    fn grant(&mut self, worker: WorkerId, budget: Budget, wants: impl Fn(&Class) -> u64) {
+        let tier = Tier::of(worker) as usize;
+        let served = self.classes.iter_mut().filter(|class| class.is_served_by(worker));
+        let mut takers: Vec<_> = served.map(|class| (wants(class), class)).collect();
+        let experts: u64 = takers.iter().map(|(_, class)| class.experts).sum();
+        let (places, mut bytes) = match budget {
+            Budget::Bytes(bytes) => (u64::MAX, bytes),
+            Budget::Share(share) => ((share * experts as f64).round() as u64, u64::MAX),
+            Budget::Slots(slots) => (slots, u64::MAX),
+        };
+        for _ in 0..places {
+            let neediest = takers
+                .iter_mut()
+                .filter(|(wanted, class)| class.places[tier] < *wanted && class.blob_bytes <= bytes)
+                .min_by_key(|(wanted, class)| (class.places[tier] << 32) / wanted);
+            let Some((_, class)) = neediest else { break };
+            class.places[tier] += 1;
+            bytes -= class.blob_bytes;
+        }
+    }
+}
+
+fn classes(sizing: &Sizing) -> Vec<Class> {
+    let mut classes: Vec<Class> = Vec::new();
+    for (stage, StageSizing { layers, .. }) in sizing.stages.iter().enumerate() {
+        for layer in layers.clone() {
+            let blob_bytes = sizing.blob_bytes[layer];
+            let known =
+                classes.iter().position(|class| (class.stage, class.blob_bytes) == (stage, blob_bytes));
+            let index = known.unwrap_or_else(|| {
+                let layers = Vec::new();
+                classes.push(Class { stage, blob_bytes, layers, experts: 0, places: [0; 3], spares: 0 });
+                classes.len() - 1
+            });
+            classes[index].layers.push(layer);
+            classes[index].experts += sizing.experts_per_layer as u64;
+        }
+    }
+    classes
+}

@@ -1,0 +1,214 @@
+//! The events that residency takes, and the actions that it gives.
+
+use terrace_proto::worker::{Round, TableEntry};
+use terrace_proto::{Place, WorkerId};
+
+use crate::adapt::Contenders;
+use crate::copies::{Copies, Purpose};
+use crate::fence::Guard;
+use crate::plan::{Plan, Tier};
+use crate::policy::{Mode, Policy};
+use crate::profile::Profile;
+use crate::refill::refill;
+use crate::scores::Scores;
+
+/// A card's slots, or the store's places.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Occupancy {
+    pub places: u64,
+    pub resident: u64,
+}
+
+/// After each event, drain `poll_round`, and send those rounds before any window.
+pub struct Residency {
+    plan: Plan,
+    policy: Policy,
+    copies: Copies,
+    scores: Scores,
+    contenders: Contenders,
+    /// False if adaptation is off, or no expert could gain by it.
+    adapts: bool,
+    verdicts_since_round: u32,
+    loading: bool,
+}
+
+impl Residency {
+    /// Every worker counts as ready and empty, and the rounds that load them wait in `poll_round`.
+    pub fn new(plan: &Plan, policy: Policy, profile: Option<&Profile>) -> Self {
+        let experts = plan.experts() as usize;
+        let rates = profile.map(Profile::rates).filter(|rates| rates.len() == experts);
+        let can_gain = plan.in_file().places > 0 || plan.classes.iter().any(|class| class.is_contested());
+        let mut residency = Self {
+            plan: plan.clone(),
+            policy,
+            copies: Copies::new(plan, policy.wait),
+            scores: Scores::new(rates.unwrap_or(&vec![0.0; experts])),
+            contenders: Contenders::new(experts),
+            adapts: policy.mode != Mode::Off && policy.swaps > 0 && can_gain,
+            verdicts_since_round: 0,
+            loading: true,
+        };
+        residency.advance();
+        residency
+    }
+
+    /// Breaks the protocol, so that a simulation can show that it would notice. No setting leads here.
+    #[doc(hidden)]
+    pub fn remove_fence(&mut self, guard: Guard) {
+        self.copies.windows.unguarded = Some(guard);
+    }
+
+    /// A window goes to the first stage. Ids rise.
+    pub fn dispatched(&mut self, window: u64) {
+        self.copies.windows.dispatch(window);
+    }
+
+    /// The changes for a window that is being sent to `stage` at this moment.
+    pub fn take_table(&mut self, stage: usize) -> Vec<TableEntry> {
+        self.copies.placement.take_changes(stage)
+    }
+
+    /// What one stage routed to, in a window of `window_tokens` tokens.
+    pub fn record_uses(&mut self, experts: &[u32], counts: &[u32], window_tokens: usize) {
+        self.scores.record(experts, counts, window_tokens);
+        if self.adapts {
+            let missed =
+                experts.iter().filter(|&&expert| self.copies.placement.expert(expert).card.is_none());
+            missed.for_each(|&expert| self.contenders.add(expert));
+        }
+    }
+
+    /// A window has left every stage and helper for good.
+    pub fn retired(&mut self, window: u64) {
+        self.copies.windows.retire(window);
+        self.advance();
+    }
+
+    /// Once a verdict, after its uses are recorded and its window has retired.
+    pub fn tick(&mut self) {
+        self.verdicts_since_round = self.verdicts_since_round.saturating_add(1);
+        self.scores.age();
+        self.advance();
+    }
+
+    /// A round is complete, and so are all that `worker` was sent before it.
+    pub fn landed(&mut self, worker: WorkerId, round: u32) {
+        self.copies.land(worker, round);
+        self.advance();
+    }
+
+    /// Its experts fall back to RAM or the file at once. Its process may still be running.
+    pub fn worker_lost(&mut self, worker: WorkerId) {
+        self.copies.lose(worker);
+        self.advance();
+    }
+
+    /// Its process is gone, so the places that it was copying from or to are free to use.
+    pub fn worker_reaped(&mut self, worker: WorkerId) {
+        self.copies.reap(worker);
+        self.advance();
+    }
+
+    /// Its successor takes rounds and windows. Its slots are empty, and its table names only the file.
+    pub fn worker_ready(&mut self, worker: WorkerId) {
+        self.copies.revive(worker);
+        self.advance();
+    }
+
+    pub fn poll_round(&mut self) -> Option<(WorkerId, Round)> {
+        self.copies.poll_round()
+    }
+
+    /// Whether a new window must wait. Those in flight go on to their later stages.
+    pub fn holds_window(&self) -> bool {
+        let mut swaps = self.copies.jobs().filter(|job| job.purpose != Purpose::Refill);
+        let blocks = self.policy.mode == Mode::Blocking;
+        if !(self.adapts && self.policy.wait) {
+            return blocks && swaps.next().is_some();
+        }
+        // For repeatable hits, a round falls between the same two windows in every run, and is on its
+        // way before the second starts. Nothing signals an arrival in RAM, so those must have landed.
+        let verdicts = self.verdicts_since_round as usize + self.copies.windows.in_flight();
+        verdicts >= self.policy.every.max(1) as usize
+            || swaps.any(|job| blocks || !job.sent || job.fills_ram())
+    }
+
+    pub fn use_peer(&self) -> bool {
+        self.copies.lane(WorkerId::Peer).ready
+    }
+
+    pub fn wait_for_copies(&self) -> bool {
+        self.policy.wait
+    }
+
+    pub fn policy(&self) -> &Policy {
+        &self.policy
+    }
+
+    /// Whether the first placement is complete. A lost peer is not waited for.
+    pub fn is_loaded(&self) -> bool {
+        !self.loading
+    }
+
+    /// The bytes of the first placement that have landed, and its bytes in all.
+    pub fn load_progress(&self) -> (u64, u64) {
+        let (mut done_bytes, mut total_bytes) = (0, 0);
+        for (index, class) in self.plan.classes.iter().enumerate() {
+            let tiers = [Tier::Stage, Tier::Peer, Tier::Ram];
+            let resident: u64 =
+                tiers.map(|tier| self.copies.placement.pool(index, tier).resident()).iter().sum();
+            done_bytes += resident * class.blob_bytes;
+            total_bytes += (class.places.iter().sum::<u64>() - class.spares) * class.blob_bytes;
+        }
+        (done_bytes.min(total_bytes), total_bytes)
+    }
+
+    /// The round that `worker` is at work on.
+    pub fn oldest_round(&self, worker: WorkerId) -> Option<u32> {
+        self.copies.lane(worker).jobs.front().filter(|job| job.sent).map(|job| job.round())
+    }
+
+    /// How many experts have replaced another on a card.
+    pub fn swaps(&self) -> u64 {
+        self.copies.swaps
+    }
+
+    pub fn occupancy(&self, worker: WorkerId) -> Occupancy {
+        let placement = &self.copies.placement;
+        let pools = placement.classes_of(worker).map(|class| placement.pool(class, Tier::of(worker)));
+        Occupancy { places: self.plan.size(worker).places, resident: pools.map(|pool| pool.resident()).sum() }
+    }
+
+    /// Where the next window finds `expert`, a copy under way aside.
+    pub fn place(&self, expert: u32) -> Place {
+        self.copies.placement.place(expert)
+    }
+
+    /// What has been learned, to warm the next start of the model with this fingerprint.
+    pub fn profile(&self, fingerprint: u64) -> Profile {
+        Profile::new(fingerprint, self.scores.rates())
+    }
+
+    fn advance(&mut self) {
+        self.copies.reclaim();
+        refill(&mut self.copies, &self.scores, self.loading);
+        if self.round_is_due() {
+            self.verdicts_since_round = 0;
+            self.contenders.swap(&mut self.copies, &self.scores, &self.policy);
+        }
+        self.copies.send();
+        let copies = &self.copies;
+        let is_away = |worker| worker != WorkerId::Peer && !copies.lane(worker).ready;
+        self.loading = self.loading && (copies.jobs().next().is_some() || copies.workers().any(is_away));
+    }
+
+    fn round_is_due(&self) -> bool {
+        let last_has_landed = || self.copies.jobs().all(|job| job.purpose == Purpose::Refill);
+        let may_start = || match (self.policy.wait, self.policy.mode) {
+            (true, _) => last_has_landed() && self.copies.windows.in_flight() == 0,
+            (false, Mode::Blocking) => last_has_landed(),
+            (false, _) => true,
+        };
+        self.adapts && self.verdicts_since_round >= self.policy.every.max(1) && may_start()
+    }
+}
