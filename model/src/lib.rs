@@ -1,0 +1,14 @@
+//! Models as every Terrace process sees them: a GGUF file, described as a [`Spec`] that no device needs
+//! to know the architecture of, and read in the layout that the kernels want.
+
+mod architecture;
+mod error;
+pub mod gguf;
+mod model;
+mod spec;
+pub mod synthetic;
+
+pub use error::{Error, Problem, Result};
+pub use gguf::{Gguf, Tensor};
+pub use model::Model;
+pub use spec::{Attention, Experts, Layer, Mixer, Rope, Spec};

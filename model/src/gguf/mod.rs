@@ -1,0 +1,160 @@
+//! The GGUF container: metadata and named tensors, in one file or split over several.
+
+mod cursor;
+mod shard;
+mod split;
+mod value;
+mod writer;
+
+use std::collections::BTreeMap;
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+
+use terrace_scalar::{Shape, TensorType, ggml_type_name};
+
+use self::shard::Shard;
+pub use self::split::ShardName;
+pub use self::value::FromValue;
+pub use self::writer::{Header, ToValue, Writer};
+use crate::{Error, Problem, Result};
+
+const MAGIC: &[u8] = b"GGUF";
+const DEFAULT_ALIGNMENT: usize = 32;
+
+/// A tensor of a type that the kernels know, lying wholly within its file.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Tensor {
+    pub name: String,
+    /// All outer dimensions count as rows, so a vector has one row, and stacked experts follow each other.
+    pub shape: Shape,
+    /// Outermost first.
+    pub dims: Vec<usize>,
+    shard: usize,
+    offset_bytes: usize,
+}
+
+#[derive(Debug)]
+pub struct Gguf {
+    /// The first holds the metadata.
+    shards: Vec<Shard>,
+    shard_of_tensor: BTreeMap<String, usize>,
+}
+
+impl Gguf {
+    /// Opens a file, or the whole set if it is any shard of a split model.
+    pub fn open(path: &Path) -> Result<Self> {
+        let shard = Shard::open(path).map_err(|problem| problem.at(path))?;
+        let shards = match shard.get::<u16>("split.count").map_err(|problem| problem.at(path))? {
+            Some(count @ 2..) => open_set(path, count.into())?,
+            _ => vec![shard],
+        };
+        let mut shard_of_tensor = BTreeMap::new();
+        for (index, shard) in shards.iter().enumerate() {
+            for name in shard.entries.keys() {
+                if shard_of_tensor.insert(name.clone(), index).is_some() {
+                    return Err(Problem::Damaged(format!("tensor {name:?} is in two shards")).at(&shard.path));
+                }
+            }
+        }
+        Ok(Self { shards, shard_of_tensor })
+    }
+
+    /// The file, or the first shard.
+    pub fn path(&self) -> &Path {
+        &self.shards[0].path
+    }
+
+    /// The size of all shards.
+    pub fn file_bytes(&self) -> u64 {
+        self.shards.iter().map(|shard| shard.map.len() as u64).sum()
+    }
+
+    /// A metadata value, as in `get::<Vec<&str>>("tokenizer.ggml.tokens")`. It is an error if the key
+    /// holds another type.
+    pub fn get<'a, T: FromValue<'a>>(&'a self, key: &str) -> Result<Option<T>> {
+        self.shards[0].get(key).map_err(|problem| self.error(problem))
+    }
+
+    /// Like [`get`](Self::get), for a key that must be there.
+    pub fn require<'a, T: FromValue<'a>>(&'a self, key: &str) -> Result<T> {
+        self.get(key)?.ok_or_else(|| self.error(Problem::MissingKey(key.to_owned())))
+    }
+
+    pub fn tensor_names(&self) -> impl Iterator<Item = &str> {
+        self.shard_of_tensor.keys().map(String::as_str)
+    }
+
+    pub fn has_tensor(&self, name: &str) -> bool {
+        self.shard_of_tensor.contains_key(name)
+    }
+
+    pub fn tensor(&self, name: &str) -> Result<Tensor> {
+        let Some(&index) = self.shard_of_tensor.get(name) else {
+            return Err(self.error(Problem::MissingTensor(name.to_owned())));
+        };
+        let (shard, entry) = (&self.shards[index], &self.shards[index].entries[name]);
+        let ty = TensorType::from_id(entry.type_id).ok_or_else(|| {
+            self.error(Problem::UnknownTensorType {
+                tensor: name.to_owned(),
+                found: ggml_type_name(entry.type_id).map_or_else(|| entry.type_id.to_string(), str::to_owned),
+                supported: TensorType::ALL.map(TensorType::name).join(", "),
+            })
+        })?;
+        let (rows, cols) = entry.rows_and_cols();
+        Ok(Tensor {
+            name: name.to_owned(),
+            shape: Shape { ty, rows, cols },
+            dims: entry.dims.clone(),
+            shard: index,
+            offset_bytes: shard.data_start + entry.offset_bytes,
+        })
+    }
+
+    /// A tensor's bytes in the mapping. Pages touched here stay in the process's resident set, so bulk
+    /// data goes through [`read_rows`](Self::read_rows).
+    pub fn mapped(&self, tensor: &Tensor) -> &[u8] {
+        &self.shards[tensor.shard].map[tensor.offset_bytes..][..tensor.shape.bytes()]
+    }
+
+    /// Fills `out` with the tensor's bytes from `first_row` on, as the file has them.
+    pub fn read_rows(&self, tensor: &Tensor, first_row: usize, out: &mut [u8]) -> Result<()> {
+        let (shard, start) = (&self.shards[tensor.shard], first_row * tensor.shape.row_bytes());
+        assert!(start + out.len() <= tensor.shape.bytes(), "a read passes the end of {}", tensor.name);
+        shard.file.read_exact_at(out, (tensor.offset_bytes + start) as u64).map_err(|error| {
+            let expected_bytes = shard.map.len() as u64;
+            let problem = match shard.file.metadata().map(|now| now.len()) {
+                Ok(actual_bytes) if actual_bytes < expected_bytes => {
+                    Problem::Truncated { expected_bytes, actual_bytes }
+                }
+                _ => Problem::Io(error),
+            };
+            problem.at(&shard.path)
+        })
+    }
+
+    pub(crate) fn error(&self, problem: Problem) -> Error {
+        problem.at(self.path())
+    }
+}
+
+fn open_set(any: &Path, count: usize) -> Result<Vec<Shard>> {
+    let name = any.file_name().unwrap_or_default().to_string_lossy();
+    let Some(set) = ShardName::parse(&name).filter(|set| set.count == count) else {
+        let allowed = format!("like MODEL-00001-of-{count:05}.gguf, to find the others");
+        return Err(Problem::unsupported("the name of this shard", format!("{name:?}"), allowed).at(any));
+    };
+    let open = |path: &Path, number: usize| {
+        let shard = Shard::open(path).map_err(|problem| match problem {
+            Problem::Missing => Problem::MissingShard { number, count },
+            problem => problem,
+        })?;
+        if (shard.get("split.no")?, shard.get("split.count")?) != (Some(number - 1), Some(count)) {
+            return Err(Problem::Damaged(format!(
+                "the file is not shard {number} of {count}, as its name says"
+            )));
+        }
+        Ok(shard)
+    };
+    let paths = (1..=count).map(|number| (any.with_file_name(set.sibling(number)), number));
+    paths.map(|(path, number)| open(&path, number).map_err(|problem| problem.at(&path))).collect()
+}

@@ -1,0 +1,165 @@
+//! One GGUF file: its header parsed and checked, its data left on disk.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::path::{Path, PathBuf};
+
+use memmap2::Mmap;
+use terrace_scalar::{Shape, TensorType};
+
+use super::cursor::Cursor;
+use super::value::{FromValue, Value};
+use super::{DEFAULT_ALIGNMENT, MAGIC};
+use crate::Problem;
+
+const MAX_KEYS: u64 = 1 << 16;
+const MAX_TENSORS: u64 = 1 << 18;
+const MAX_DIMS: u32 = 4;
+/// Bounds sizes and offsets so that no sum of them overflows.
+const MAX_SIZE: u64 = 1 << 48;
+
+/// A line of the tensor directory. Its type may be one that no kernel knows.
+#[derive(Debug)]
+pub(super) struct Entry {
+    /// Outermost first.
+    pub dims: Vec<usize>,
+    pub type_id: u32,
+    /// From the start of the data section.
+    pub offset_bytes: usize,
+}
+
+#[derive(Debug)]
+pub(super) struct Shard {
+    pub path: PathBuf,
+    pub file: File,
+    pub map: Mmap,
+    pub data_start: usize,
+    pub entries: BTreeMap<String, Entry>,
+    /// Where each key's value starts.
+    values: BTreeMap<String, usize>,
+}
+
+impl Shard {
+    pub(super) fn open(path: &Path) -> Result<Self, Problem> {
+        // Opening a named pipe would block, so the kind is checked first.
+        if !path.metadata()?.is_file() {
+            return Err(Problem::NotAFile);
+        }
+        let file = File::open(path)?;
+        // SAFETY: the mapping is read-only, and a model file must not be rewritten in place while it is
+        // in use. Terrace itself only ever replaces one by renaming.
+        let map = unsafe { Mmap::map(&file)? };
+
+        let mut cursor = Cursor::new(&map, 0);
+        if !map.starts_with(MAGIC) {
+            return Err(Problem::NotGguf(map[..map.len().min(MAGIC.len())].to_vec()));
+        }
+        cursor.take(MAGIC.len())?;
+        let version = cursor.u32()?;
+        if !(2..=3).contains(&version) {
+            return Err(Problem::Version(version));
+        }
+        let tensors = cursor.count("tensors", MAX_TENSORS)?;
+        let keys = cursor.count("metadata keys", MAX_KEYS)?;
+        let values = read_named(&mut cursor, keys, |cursor| {
+            let start = cursor.position();
+            Value::read(cursor).map(|_| start)
+        })?;
+        let entries = read_named(&mut cursor, tensors, Entry::read)?;
+
+        let data_start = cursor.position();
+        let mut shard = Self { path: path.to_owned(), file, map, data_start, entries, values };
+        shard.place_data()?;
+        Ok(shard)
+    }
+
+    pub(super) fn get<'a, T: FromValue<'a>>(&'a self, key: &str) -> Result<Option<T>, Problem> {
+        let Some(&position) = self.values.get(key) else { return Ok(None) };
+        match T::from_value(Value::read(&mut Cursor::new(&self.map, position))?) {
+            None => Err(Problem::WrongValue { key: key.to_owned(), expected: T::expected() }),
+            value => Ok(value),
+        }
+    }
+
+    /// Aligns the data section, and checks that the tensors lie side by side within the file.
+    fn place_data(&mut self) -> Result<(), Problem> {
+        let alignment =
+            self.get::<u32>("general.alignment")?.map_or(DEFAULT_ALIGNMENT, |bytes| bytes as usize);
+        if !alignment.is_power_of_two() {
+            return Err(Problem::Damaged(format!("the alignment {alignment} is not a power of two")));
+        }
+        self.data_start = self.data_start.next_multiple_of(alignment);
+
+        let mut in_order: Vec<_> = self.entries.iter().collect();
+        in_order.sort_by_key(|(_, entry)| entry.offset_bytes);
+        let mut end = 0;
+        for (name, entry) in &in_order {
+            if entry.offset_bytes < end || !entry.offset_bytes.is_multiple_of(alignment) {
+                return Err(Problem::Damaged(format!("tensor {name:?} is misaligned or overlaps another")));
+            }
+            end = entry.offset_bytes + entry.bytes(name)?;
+        }
+        let (expected_bytes, actual_bytes) = ((self.data_start + end) as u64, self.map.len() as u64);
+        if expected_bytes > actual_bytes && !in_order.is_empty() {
+            return Err(Problem::Truncated { expected_bytes, actual_bytes });
+        }
+        Ok(())
+    }
+}
+
+/// Grows with what is really there, never by the count that the header claims.
+fn read_named<T>(
+    cursor: &mut Cursor,
+    count: usize,
+    read: impl Fn(&mut Cursor) -> Result<T, Problem>,
+) -> Result<BTreeMap<String, T>, Problem> {
+    let mut items = BTreeMap::new();
+    for _ in 0..count {
+        let name = cursor.name()?;
+        if items.contains_key(&name) {
+            return Err(Problem::Damaged(format!("{name:?} appears twice")));
+        }
+        items.insert(name, read(cursor)?);
+    }
+    Ok(items)
+}
+
+impl Entry {
+    fn read(cursor: &mut Cursor) -> Result<Self, Problem> {
+        let rank = cursor.u32()?;
+        if !(1..=MAX_DIMS).contains(&rank) {
+            let (count, limit) = (rank.into(), MAX_DIMS.into());
+            return Err(Problem::AbsurdCount { what: "dimensions in a tensor", count, limit });
+        }
+        let (mut dims, mut values) = (Vec::new(), 1);
+        for _ in 0..rank {
+            let size = cursor.count("values along a tensor's dimension", MAX_SIZE / values)?;
+            values *= size.max(1) as u64;
+            dims.insert(0, size);
+        }
+        Ok(Self {
+            dims,
+            type_id: cursor.u32()?,
+            offset_bytes: cursor.count("bytes before a tensor", MAX_SIZE)?,
+        })
+    }
+
+    /// Rows over all outer dimensions, and a row's length.
+    pub(super) fn rows_and_cols(&self) -> (usize, usize) {
+        let (&cols, outer) = self.dims.split_last().expect("the rank is at least 1");
+        (outer.iter().product(), cols)
+    }
+
+    /// Zero for an unknown type: such a tensor is refused when it is asked for, by which time an
+    /// unknown architecture has been reported as the better explanation.
+    fn bytes(&self, name: &str) -> Result<usize, Problem> {
+        let Some(ty) = TensorType::from_id(self.type_id) else { return Ok(0) };
+        let (rows, cols) = self.rows_and_cols();
+        if !cols.is_multiple_of(ty.block_values()) {
+            return Err(Problem::Damaged(format!(
+                "tensor {name:?} has rows of {cols} values, which {ty} cannot hold"
+            )));
+        }
+        Ok(Shape { ty, rows, cols }.bytes())
+    }
+}
