@@ -1,0 +1,118 @@
+//! Where a matrix's bytes lie once tiled, and where an expert's matrices lie in its blob.
+
+use crate::{Formats, GROUP_VALUES, TensorType};
+
+/// Rows that kernels read side by side.
+pub const TILE_ROWS: usize = 16;
+
+const MATRIX_ALIGNMENT_BYTES: usize = 128;
+const BLOB_ALIGNMENT_BYTES: usize = 1024;
+
+/// A weight matrix. `cols` is a multiple of 32 and of the type's block.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Shape {
+    pub ty: TensorType,
+    pub rows: usize,
+    pub cols: usize,
+}
+
+impl Shape {
+    pub const fn row_bytes(self) -> usize {
+        self.cols / self.ty.block_values() * self.ty.block_bytes()
+    }
+
+    /// In a GGUF file.
+    pub const fn bytes(self) -> usize {
+        self.rows * self.row_bytes()
+    }
+
+    pub const fn tiles(self) -> usize {
+        self.rows.div_ceil(TILE_ROWS)
+    }
+
+    pub const fn tile_bytes(self) -> usize {
+        TILE_ROWS * self.row_bytes()
+    }
+
+    /// With the last tile's padding.
+    pub const fn tiled_bytes(self) -> usize {
+        self.tiles() * self.tile_bytes()
+    }
+}
+
+/// Permutes a GGUF matrix into the first `shape.tiled_bytes()` of `tiled`.
+pub fn tile(shape: Shape, gguf_bytes: &[u8], tiled: &mut [u8]) {
+    assert_eq!(gguf_bytes.len(), shape.bytes(), "bytes of {shape:?}");
+    assert!(shape.cols.is_multiple_of(GROUP_VALUES.max(shape.ty.block_values())), "columns of {shape:?}");
+    // A group of floats is all words, so it tiles as its words would one by one.
+    let block_bytes = shape.ty.block_bytes() * if shape.ty.is_float() { GROUP_VALUES } else { 1 };
+    let (row_bytes, tile_bytes) = (shape.row_bytes(), shape.tile_bytes());
+    let first_word_byte = shape.ty.first_word_byte();
+    let tiles = tiled[..shape.tiled_bytes()].chunks_exact_mut(tile_bytes);
+    for (rows, tile) in gguf_bytes.chunks(tile_bytes).zip(tiles) {
+        if rows.len() < tile_bytes {
+            tile.fill(0);
+        }
+        for (index, blocks) in tile.chunks_exact_mut(TILE_ROWS * block_bytes).enumerate() {
+            for (lane, row) in rows.chunks_exact(row_bytes).enumerate() {
+                place_block(&row[index * block_bytes..][..block_bytes], first_word_byte, lane, blocks);
+            }
+        }
+    }
+}
+
+#[inline(always)]
+fn place_block(block: &[u8], first_word_byte: usize, lane: usize, blocks: &mut [u8]) {
+    let (leading, rest) = block.split_at(first_word_byte);
+    let (words, trailing) = rest.as_chunks::<4>();
+    let (lines, odd_pieces) = blocks.as_chunks_mut::<{ 4 * TILE_ROWS }>();
+    for (line, word) in lines.iter_mut().zip(words) {
+        line.as_chunks_mut::<4>().0[lane % TILE_ROWS] = *word;
+    }
+    let odd_piece = if leading.is_empty() { trailing } else { leading };
+    match *odd_piece {
+        [only] => odd_pieces[lane] = only,
+        [low, high] => odd_pieces.as_chunks_mut::<2>().0[lane] = [low, high],
+        _ => {}
+    }
+}
+
+/// An expert's blob: three tiled matrices, which may all differ in type.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct ExpertLayout {
+    pub gate: Shape,
+    pub up: Shape,
+    pub down: Shape,
+    /// Of gate, up and down in the blob, in bytes.
+    pub offsets: [usize; 3],
+    pub bytes: usize,
+}
+
+impl ExpertLayout {
+    pub fn new(gate: Shape, up: Shape, down: Shape) -> Self {
+        let up_at = gate.tiled_bytes().next_multiple_of(MATRIX_ALIGNMENT_BYTES);
+        let down_at = (up_at + up.tiled_bytes()).next_multiple_of(MATRIX_ALIGNMENT_BYTES);
+        let bytes = (down_at + down.tiled_bytes()).next_multiple_of(BLOB_ALIGNMENT_BYTES);
+        Self { gate, up, down, offsets: [0, up_at, down_at], bytes }
+    }
+
+    /// In the order of `offsets`.
+    pub fn shapes(&self) -> [Shape; 3] {
+        [self.gate, self.up, self.down]
+    }
+
+    /// What gate and up need of a token.
+    pub fn input_formats(&self) -> Formats {
+        Formats::of([self.gate.ty, self.up.ty])
+    }
+
+    /// Makes a blob of the GGUF bytes of gate, up and down. Padding becomes zeros.
+    pub fn tile(&self, matrices: [&[u8]; 3], blob: &mut [u8]) {
+        let ends = [self.offsets[1], self.offsets[2], self.bytes];
+        for (index, shape) in self.shapes().into_iter().enumerate() {
+            let room = &mut blob[self.offsets[index]..ends[index]];
+            tile(shape, matrices[index], room);
+            room[shape.tiled_bytes()..].fill(0);
+        }
+    }
+}
