@@ -1,10 +1,10 @@
 //! Decayed use counts.
 
 /// What is left of a count after one verdict.
-const RECENT_DECAY: f32 = 0.92;
+const RECENT_DECAY: f32 = 0.96;
 const LASTING_DECAY: f32 = 0.9995;
 /// A window counts as this many tokens at most, so that a long prompt does not drown the answer.
-const MOST_TOKENS: f32 = 16.0;
+const MOST_TOKENS: f32 = 32.0;
 /// Counts are brought back to scale when a use has come to weigh this much.
 const RESCALE_AT: f32 = 1e12;
 

@@ -1,0 +1,132 @@
+//! One stage with a clock, under the real residency code, with the next window queued ahead.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::time::Instant;
+
+use terrace_proto::worker::TableEntry;
+use terrace_proto::{PLACE_ALIGN_BYTES, Place, WorkerId};
+use terrace_residency::{Budget, Plan, Policy, Residency, Sizing, StageSizing};
+
+use crate::Tally;
+use crate::trace::{Trace, Window};
+
+/// The yardstick's times. They decide only whether a copy lands before its layer runs.
+const LAYER_US: u64 = 40;
+const MISS_US: u64 = 35;
+const COPY_US: u64 = 60;
+
+struct Card<'a> {
+    trace: &'a Trace,
+    residency: Residency,
+    table: Vec<TableEntry>,
+    now_us: u64,
+    link_free_us: u64,
+    /// When each expert's last copy lands, and its round.
+    arrivals: Vec<(u64, u32)>,
+    /// When each round under way ends.
+    rounds: VecDeque<(u64, WorkerId, u32)>,
+}
+
+pub fn replay(trace: &Trace, share: f64, policy: Policy) -> Tally {
+    let mut card = Card::new(trace, share, policy);
+    while !card.residency.is_loaded() {
+        card.wait_for_link();
+    }
+    let mut tally = Tally::default();
+    let (mut queued, mut waiting) = (VecDeque::new(), (1..).zip(&trace.windows));
+    loop {
+        while queued.is_empty() && card.residency.holds_window() {
+            card.wait_for_link();
+        }
+        while queued.len() < 2 && !card.residency.holds_window() {
+            let Some((id, window)) = waiting.next() else { break };
+            card.residency.dispatched(id);
+            queued.push_back((id, window, card.residency.take_table(0)));
+        }
+        let Some((id, window, changes)) = queued.pop_front() else { return tally };
+        changes.into_iter().for_each(|entry| card.table[entry.expert as usize] = entry);
+        card.run(id, window, &mut tally);
+    }
+}
+
+impl<'a> Card<'a> {
+    fn new(trace: &'a Trace, share: f64, policy: Policy) -> Self {
+        let plan = Plan::new(&Sizing {
+            blob_bytes: vec![PLACE_ALIGN_BYTES; trace.layers],
+            experts_per_layer: trace.experts_per_layer,
+            stages: vec![StageSizing { layers: 0..trace.layers, budget: Budget::Share(share) }],
+            peer: None,
+            ram_bytes: u64::MAX,
+            resident_ram: false,
+        });
+        Self {
+            trace,
+            residency: Residency::new(&plan, policy, None),
+            table: vec![TableEntry::default(); trace.experts()],
+            now_us: 0,
+            link_free_us: 0,
+            arrivals: vec![(0, 0); trace.experts()],
+            rounds: VecDeque::new(),
+        }
+    }
+
+    fn run(&mut self, id: u64, window: &Window, tally: &mut Tally) {
+        self.start_rounds();
+        let mut uses = BTreeMap::new();
+        window.experts.iter().for_each(|&expert| *uses.entry(expert).or_insert(0) += 1);
+        let (experts, counts): (Vec<u32>, Vec<u32>) = uses.into_iter().unzip();
+        let mut hits = 0;
+        let per_layer = self.trace.experts_per_layer as u32;
+        for layer in experts.chunk_by(|a, b| a / per_layer == b / per_layer) {
+            self.now_us += LAYER_US;
+            let found = layer.iter().filter(|&&expert| self.finds(expert)).count();
+            self.now_us += MISS_US * (layer.len() - found) as u64;
+            hits += found;
+        }
+
+        let (began, swaps_before) = (Instant::now(), self.residency.swaps());
+        self.report_landings();
+        self.residency.record_uses(&experts, &counts, window.tokens);
+        self.residency.retired(id);
+        self.residency.tick();
+        if window.counted {
+            tally.spent += began.elapsed();
+            tally.windows += 1;
+            tally.uses += experts.len() as u64;
+            tally.hits += hits as u64;
+            tally.swaps += self.residency.swaps() - swaps_before;
+        }
+    }
+
+    fn finds(&mut self, expert: u32) -> bool {
+        let (entry, (arrives_us, round)) = (self.table[expert as usize], self.arrivals[expert as usize]);
+        let is_coming = entry.round != 0 && entry.round == round;
+        if is_coming && self.residency.wait_for_copies() {
+            self.now_us = self.now_us.max(arrives_us);
+        }
+        matches!(Place::from_word(entry.now), Place::Slot(_)) || is_coming && arrives_us <= self.now_us
+    }
+
+    fn start_rounds(&mut self) {
+        while let Some((worker, round)) = self.residency.poll_round() {
+            for copy in round.moves {
+                self.link_free_us = self.link_free_us.max(self.now_us) + COPY_US;
+                self.arrivals[copy.expert as usize] = (self.link_free_us, round.id);
+            }
+            self.rounds.push_back((self.link_free_us, worker, round.id));
+        }
+    }
+
+    fn report_landings(&mut self) {
+        while let Some((_, worker, round)) = self.rounds.pop_front_if(|(ends_us, ..)| *ends_us <= self.now_us)
+        {
+            self.residency.landed(worker, round);
+        }
+    }
+
+    fn wait_for_link(&mut self) {
+        self.start_rounds();
+        self.now_us = self.now_us.max(self.link_free_us);
+        self.report_landings();
+    }
+}
