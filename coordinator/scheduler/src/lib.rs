@@ -1,0 +1,22 @@
+//! Decides what every window holds, judges what comes back, and carries requests across lost workers.
+//!
+//! There is no I/O here: events and time go in, actions come out. `docs/scheduling.md` describes the rules.
+
+mod blame;
+mod draft;
+mod events;
+mod meter;
+mod pages;
+mod pipeline;
+mod plan;
+mod requests;
+mod sampler;
+mod scheduler;
+mod sequence;
+mod settings;
+#[cfg(test)]
+mod tests;
+
+pub use events::{Action, Event, RequestId, WindowRecord};
+pub use scheduler::Scheduler;
+pub use settings::Settings;

@@ -1,0 +1,142 @@
+//! What a decode window costs, as a line fitted to recent windows, and which drafts are worth their price.
+
+use super::Draft;
+
+/// What a further token costs, as a share of a one-token window, until windows of several sizes have run.
+const PRIOR_SLOPE: f64 = 0.3;
+/// What each window leaves of the older ones. A slope that is no longer measured fades to the prior.
+const DECAY: f64 = 0.995;
+/// The first windows are slow for reasons that do not last.
+const WARM_UP_WINDOWS: u32 = 4;
+/// A stall counts as at most this many times the expected cost.
+const OUTLIER: f64 = 2.0;
+
+#[derive(Default)]
+pub(crate) struct Cost {
+    skipped_windows: u32,
+    /// Decayed sums for least squares, where x is a window's tokens after the first and y its nanoseconds.
+    count: f64,
+    x: f64,
+    y: f64,
+    xx: f64,
+    xy: f64,
+    /// The stage's idle time before a window that was not queued ahead, in one-token windows.
+    gap: f64,
+}
+
+impl Cost {
+    pub fn observe(&mut self, tokens: usize, ns: u64, gap_ns: Option<u64>) {
+        if self.skipped_windows < WARM_UP_WINDOWS || ns == 0 {
+            self.skipped_windows = WARM_UP_WINDOWS.min(self.skipped_windows + 1);
+            return;
+        }
+        let (x, mut y) = ((tokens - 1) as f64, ns as f64);
+        if let Some((base_ns, slope)) = self.line() {
+            y = y.min(OUTLIER * base_ns * (1.0 + slope * x));
+            if let Some(gap_ns) = gap_ns {
+                self.gap += ((gap_ns as f64 / base_ns).min(1.0) - self.gap) / 8.0;
+            }
+        }
+        let sums = [&mut self.count, &mut self.x, &mut self.y, &mut self.xx, &mut self.xy];
+        for (sum, term) in sums.into_iter().zip([1.0, x, y, x * x, x * y]) {
+            *sum = *sum * DECAY + term;
+        }
+    }
+
+    /// The nanoseconds of a one-token window, and the share of them that each further token adds.
+    fn line(&self) -> Option<(f64, f64)> {
+        (self.count > 0.0).then(|| {
+            let (mean_x, mean_y) = (self.x / self.count, self.y / self.count);
+            let with_slope = |slope: f64| slope * mean_y / (1.0 + slope * mean_x);
+            let fitted_ns =
+                (self.xy - self.x * mean_y + with_slope(PRIOR_SLOPE)) / (self.xx - self.x * mean_x + 1.0);
+            // Two tokens never cost more together than apart.
+            let token_ns = fitted_ns.clamp(0.0, with_slope(1.0));
+            let base_ns = mean_y - token_ns * mean_x;
+            (base_ns, token_ns / base_ns)
+        })
+    }
+
+    /// How many of each request's drafts give the most tokens for the time, at most `room` in all. Any draft
+    /// at all costs `gaps` round trips that queueing ahead would have hidden.
+    pub fn choose(&self, drafts: &[Vec<Draft>], room: usize, gaps: u32) -> Vec<usize> {
+        let slope = self.line().map_or(PRIOR_SLOPE, |(_, slope)| slope);
+        let mut tokens = drafts.len() as f64;
+        let mut time = 1.0 + slope * (tokens - 1.0);
+        let mut best = (tokens / time, 0);
+        time += f64::from(gaps) * self.gap;
+        let ranked = rank(drafts, room);
+        for (taken, &(_, probability)) in (1..).zip(&ranked) {
+            (tokens, time) = (tokens + probability, time + slope);
+            if tokens / time > best.0 {
+                best = (tokens / time, taken);
+            }
+        }
+        count(drafts.len(), &ranked[..best.1])
+    }
+
+    /// As many drafts as there is `room` for, the likeliest first, whatever they cost.
+    pub fn choose_all(drafts: &[Vec<Draft>], room: usize) -> Vec<usize> {
+        count(drafts.len(), &rank(drafts, room))
+    }
+}
+
+/// The drafts likeliest to survive with all before them, as (request, probability).
+fn rank(drafts: &[Vec<Draft>], room: usize) -> Vec<(usize, f64)> {
+    let mut ranked = Vec::new();
+    for (request, drafts) in drafts.iter().enumerate() {
+        ranked.extend(drafts.iter().scan(1.0, |survives, draft| {
+            *survives *= f64::from(draft.probability);
+            Some((request, *survives))
+        }));
+    }
+    ranked.sort_by(|a, b| b.1.total_cmp(&a.1));
+    ranked.truncate(room);
+    ranked
+}
+
+fn count(requests: usize, taken: &[(usize, f64)]) -> Vec<usize> {
+    (0..requests).map(|request| taken.iter().filter(|&&(owner, _)| owner == request).count()).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn measured(slope: f64, gap_ns: u64) -> Cost {
+        let mut cost = Cost::default();
+        for tokens in [1, 1, 4, 2].into_iter().cycle().take(200) {
+            cost.observe(tokens, (1e6 * (1.0 + slope * (tokens - 1) as f64)) as u64, Some(gap_ns));
+        }
+        cost
+    }
+
+    fn drafts(probability: f32) -> Vec<Draft> {
+        vec![Draft { token: 0, probability }; 7]
+    }
+
+    #[test]
+    fn dearer_tokens_make_shorter_drafts() {
+        let sizes = [0.02, 0.3, 0.8].map(|slope| measured(slope, 0).choose(&[drafts(0.7)], 7, 0)[0]);
+        assert_eq!(sizes, [7, 2, 0]);
+    }
+
+    #[test]
+    fn room_goes_to_the_likelier_request() {
+        assert_eq!(measured(0.05, 0).choose(&[drafts(0.6), drafts(0.99)], 8, 0), [1, 7]);
+    }
+
+    #[test]
+    fn a_small_gain_does_not_pay_for_round_trips() {
+        let cost = measured(0.3, 100_000);
+        assert_eq!([0, 2].map(|gaps| cost.choose(&[drafts(0.4)], 7, gaps)[0]), [1, 0]);
+    }
+
+    #[test]
+    fn a_stall_hardly_moves_the_line() {
+        let mut cost = measured(0.3, 0);
+        cost.observe(4, 5_000_000_000, None);
+        let (base_ns, slope) = cost.line().unwrap();
+        assert!((base_ns / 1e6 - 1.0).abs() < 0.02 && (slope - 0.3).abs() < 0.03, "{base_ns} {slope}");
+    }
+}

@@ -1,0 +1,165 @@
+//! Prompt lookup: text that repeats an earlier passage of the prompt or the answer tends to go on as that did.
+
+use std::collections::HashMap;
+
+use super::{Draft, Drafter};
+use crate::RequestId;
+
+/// Matches are told apart by length, in classes that begin at these lengths.
+const CLASS_TOKENS: [usize; CLASSES] = [2, 3, 4, 6, 10, 20];
+const CLASSES: usize = 6;
+/// How often a match of each class goes on, before anything is learned.
+const PRIOR_RATES: [f32; CLASSES] = [0.25, 0.4, 0.55, 0.7, 0.85, 0.95];
+/// A prior counts as this many observations.
+const PRIOR_WEIGHT: f32 = 8.0;
+/// What each observation leaves of the older ones: a request follows its text, the service its traffic.
+const REQUEST_DECAY: f32 = 0.97;
+const SERVICE_DECAY: f32 = 0.999;
+/// A search looks at this many earlier occurrences, each this far back.
+const SEARCH_OCCURRENCES: usize = 128;
+const SEARCH_TOKENS: usize = 64;
+
+#[derive(Default)]
+pub(crate) struct Lookup {
+    texts: HashMap<RequestId, Text>,
+    /// Over all requests; the prior of each one's own rates.
+    rates: Rates,
+}
+
+#[derive(Default)]
+struct Text {
+    /// For a pair of tokens, the position after its latest occurrence.
+    latest: HashMap<[u32; 2], usize>,
+    /// For the position after a pair, that after its occurrence before; 0 if there is none.
+    earlier: Vec<usize>,
+    current: Option<Match>,
+    rates: Rates,
+}
+
+/// The `tokens` before `source` equal those that the text ends with.
+#[derive(Clone, Copy)]
+struct Match {
+    source: usize,
+    tokens: usize,
+}
+
+/// Decayed (right, tried) counts for each class.
+#[derive(Default)]
+struct Rates([(f32, f32); CLASSES]);
+
+impl Rates {
+    fn observe(&mut self, class: usize, is_right: bool, decay: f32) {
+        let (right, tried) = &mut self.0[class];
+        (*right, *tried) = (*right * decay + f32::from(is_right), *tried * decay + 1.0);
+    }
+
+    fn estimate(&self, class: usize, prior: f32) -> f32 {
+        let (right, tried) = self.0[class];
+        (right + prior * PRIOR_WEIGHT) / (tried + PRIOR_WEIGHT)
+    }
+}
+
+fn class(match_tokens: usize) -> usize {
+    CLASS_TOKENS.partition_point(|&least| least <= match_tokens) - 1
+}
+
+impl Text {
+    fn index(&mut self, tokens: &[u32]) {
+        for end in self.earlier.len()..=tokens.len() {
+            let pair = tokens[..end].last_chunk();
+            self.earlier.push(pair.and_then(|&pair| self.latest.insert(pair, end)).unwrap_or(0));
+        }
+    }
+
+    /// The longest match for the end of `tokens`, and of equal ones the latest.
+    fn search(&self, tokens: &[u32]) -> Option<Match> {
+        let occurrences = std::iter::successors(Some(tokens.len()), |&end| Some(self.earlier[end]));
+        let matches = occurrences.skip(1).take_while(|&end| end > 0).take(SEARCH_OCCURRENCES).map(|source| {
+            let pairs = tokens[..source].iter().rev().zip(tokens.iter().rev());
+            Match { source, tokens: pairs.take(SEARCH_TOKENS).take_while(|(a, b)| a == b).count() }
+        });
+        matches.max_by_key(|found| (found.tokens, found.source))
+    }
+
+    /// Follows the text to its end. Every new token tests the match that would have drafted it, so
+    /// the rates are learned whether or not drafts are verified.
+    fn catch_up(&mut self, tokens: &[u32], service: &mut Rates) {
+        let is_new = self.earlier.is_empty();
+        let seen = if is_new { tokens.len() } else { self.earlier.len() - 1 };
+        self.index(tokens);
+        if is_new {
+            self.current = self.search(tokens);
+        }
+        for position in seen..tokens.len() {
+            let continued = self.current.filter(|found| {
+                let is_right = tokens[found.source] == tokens[position];
+                self.rates.observe(class(found.tokens), is_right, REQUEST_DECAY);
+                service.observe(class(found.tokens), is_right, SERVICE_DECAY);
+                is_right
+            });
+            self.current = continued
+                .map(|found| Match { source: found.source + 1, tokens: found.tokens + 1 })
+                .or_else(|| self.search(&tokens[..=position]));
+        }
+    }
+}
+
+impl Drafter for Lookup {
+    fn draft(&mut self, request: RequestId, tokens: &[u32], limit: usize) -> Vec<Draft> {
+        let text = self.texts.entry(request).or_default();
+        text.catch_up(tokens, &mut self.rates);
+        let Some(found) = text.current else { return Vec::new() };
+        // A copy that reaches the end of the text goes on with what it has just copied.
+        let copied = tokens[found.source..].iter().cycle().take(limit);
+        let draft = |(&token, class): (&u32, usize)| Draft {
+            token,
+            probability: text.rates.estimate(class, self.rates.estimate(class, PRIOR_RATES[class])),
+        };
+        copied.zip((found.tokens..).map(class)).map(draft).collect()
+    }
+
+    fn forget(&mut self, request: RequestId) {
+        self.texts.remove(&request);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn drafted(lookup: &mut Lookup, request: u64, tokens: &[u32], limit: usize) -> Vec<u32> {
+        lookup.draft(RequestId(request), tokens, limit).iter().map(|draft| draft.token).collect()
+    }
+
+    #[test]
+    fn follows_the_longest_match_then_the_latest() {
+        let lookup = &mut Lookup::default();
+        assert_eq!(drafted(lookup, 1, &[1, 2, 3, 4, 5, 9, 2, 3, 6, 1, 2, 3], 2), [4, 5]);
+        assert_eq!(drafted(lookup, 2, &[2, 3, 4, 2, 3, 6, 2, 3], 1), [6]);
+        assert_eq!(drafted(lookup, 3, &[7, 8, 7, 8], 5), [7, 8, 7, 8, 7]);
+        assert_eq!(drafted(lookup, 4, &[1, 2, 3, 1], 4), []);
+        assert_eq!(drafted(lookup, 5, &[1], 4), []);
+    }
+
+    #[test]
+    fn finds_its_place_again_after_an_edit() {
+        let lookup = &mut Lookup::default();
+        let mut tokens: Vec<u32> = (0..20).chain(0..5).collect();
+        assert_eq!(drafted(lookup, 1, &tokens, 2), [5, 6]);
+        tokens.extend([5, 99]);
+        assert_eq!(drafted(lookup, 1, &tokens, 2), []);
+        tokens.extend([7, 8]);
+        assert_eq!(drafted(lookup, 1, &tokens, 2), [9, 10]);
+    }
+
+    #[test]
+    fn learns_that_short_matches_mislead_and_tells_later_requests() {
+        let lookup = &mut Lookup::default();
+        let mut tokens = vec![1, 2, 100, 1, 2];
+        let at_first = lookup.draft(RequestId(1), &tokens, 1)[0].probability;
+        tokens.extend((101..140).flat_map(|next| [next, 1, 2]));
+        let learned = lookup.draft(RequestId(1), &tokens, 1)[0].probability;
+        let inherited = lookup.draft(RequestId(2), &tokens[..5], 1)[0].probability;
+        assert!(learned < inherited && inherited < at_first / 4.0, "{learned} {inherited} {at_first}");
+    }
+}

@@ -1,0 +1,25 @@
+//! Speculation: guessing the next tokens, and choosing how many of the guesses to verify.
+
+mod cost;
+mod lookup;
+
+pub(crate) use cost::Cost;
+pub(crate) use lookup::Lookup;
+
+use crate::RequestId;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Draft {
+    pub token: u32,
+    /// Of being accepted, if the drafts before it are.
+    pub probability: f32,
+}
+
+/// A drafter changes speed alone: a draft survives only if it equals the token drawn there.
+pub(crate) trait Drafter: Send {
+    /// At most `limit` tokens to follow `tokens`, which only ever grow from one call to the next.
+    fn draft(&mut self, request: RequestId, tokens: &[u32], limit: usize) -> Vec<Draft>;
+
+    /// The request has ended.
+    fn forget(&mut self, request: RequestId);
+}

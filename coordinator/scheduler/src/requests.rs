@@ -1,0 +1,95 @@
+//! The requests that run and those that wait, and the KV pages that decide between them.
+
+use std::collections::BTreeMap;
+
+use terrace_engine::RequestCounts;
+
+use crate::pages::Pool;
+use crate::sequence::Sequence;
+use crate::{RequestId, Settings};
+
+/// Every running request arrived before every waiting one.
+pub(crate) struct Requests {
+    pub running: BTreeMap<RequestId, Sequence>,
+    pub waiting: BTreeMap<RequestId, Sequence>,
+    pub pool: Pool,
+    pub counts: RequestCounts,
+    parallel: usize,
+}
+
+/// Whether every running request has the pages for its next token.
+pub(crate) enum Room {
+    Enough,
+    /// Pages come free when a window in flight retires.
+    Soon,
+    /// This request, the latest, has to give up its pages.
+    Without(RequestId),
+}
+
+impl Requests {
+    pub fn new(settings: &Settings) -> Self {
+        Self {
+            running: BTreeMap::new(),
+            waiting: BTreeMap::new(),
+            pool: Pool::new(settings.kv_pages),
+            counts: RequestCounts::default(),
+            parallel: settings.parallel,
+        }
+    }
+
+    pub fn count(&self) -> usize {
+        self.running.len() + self.waiting.len()
+    }
+
+    pub fn ids(&self) -> Vec<RequestId> {
+        self.running.keys().chain(self.waiting.keys()).copied().collect()
+    }
+
+    pub fn get_mut(&mut self, id: RequestId) -> Option<&mut Sequence> {
+        self.running.get_mut(&id).or_else(|| self.waiting.get_mut(&id))
+    }
+
+    /// Gives each running request, oldest first, the pages for the tokens that it has.
+    pub fn make_room(&mut self) -> Room {
+        let has_room = |sequence: &mut Sequence| {
+            let end = sequence.known_end();
+            self.pool.grow(&mut sequence.lease, end) == end
+        };
+        match (self.running.values_mut().all(has_room), self.running.last_key_value()) {
+            (false, _) if self.pool.is_retiring() => Room::Soon,
+            (false, Some((&latest, _))) => Room::Without(latest),
+            _ => Room::Enough,
+        }
+    }
+
+    /// Starts waiting requests in order, for as long as the first has a place and pages for all its tokens.
+    pub fn admit(&mut self) {
+        while self.running.len() < self.parallel
+            && let Some(first) = self.waiting.first_entry()
+            && let Some((lease, cached_tokens)) = self.pool.lease(&first.get().tokens, first.get().next_row())
+        {
+            let mut sequence = first.remove();
+            (sequence.lease, sequence.committed_tokens) = (lease, cached_tokens);
+            if sequence.cached_tokens.is_none() {
+                sequence.cached_tokens = Some(cached_tokens);
+                self.counts.prompt_tokens += sequence.tokens.len() as u64;
+                self.counts.cached_tokens += cached_tokens as u64;
+            }
+            self.running.insert(sequence.id, sequence);
+        }
+    }
+
+    /// Takes a request out, whether it runs or waits. Its pages come free after `last_window`.
+    pub fn remove(&mut self, id: RequestId) -> Option<Sequence> {
+        let Some(mut sequence) = self.running.remove(&id) else { return self.waiting.remove(&id) };
+        self.pool.give_back(std::mem::take(&mut sequence.lease), sequence.last_window);
+        sequence.committed_tokens = 0;
+        Some(sequence)
+    }
+
+    /// Takes a request's pages away. It waits its turn again, and then its tokens are replayed.
+    pub fn rewind(&mut self, id: RequestId) {
+        let sequence = self.remove(id);
+        self.waiting.extend(sequence.map(|sequence| (id, sequence)));
+    }
+}

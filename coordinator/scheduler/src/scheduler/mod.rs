@@ -1,0 +1,237 @@
+//! The loop: plan, dispatch, verdict, commit, tick.
+
+mod recovery;
+mod verdict;
+
+use std::collections::VecDeque;
+
+use recovery::{Presence, Worker};
+use terrace_engine::{Error, Finish, Limits, Output, Request, Status};
+use terrace_proto::worker::Window;
+use terrace_proto::{PAGE_TOKENS, WorkerId};
+use terrace_residency::Residency;
+
+use crate::meter::Meter;
+use crate::pipeline::{Part, Pipeline};
+use crate::plan::Planner;
+use crate::requests::{Requests, Room};
+use crate::sampler::Scratch;
+use crate::sequence::Sequence;
+use crate::{Action, Event, RequestId, Settings};
+
+pub struct Scheduler {
+    settings: Settings,
+    residency: Residency,
+    requests: Requests,
+    planner: Planner,
+    pipeline: Pipeline,
+    meter: Meter,
+    scratch: Scratch,
+    /// By `WorkerId::index`.
+    workers: Vec<Worker>,
+    actions: VecDeque<Action>,
+    /// The time of the latest event.
+    now_ns: u64,
+    last_request: u64,
+    pauses: u32,
+    /// Why new requests are refused.
+    refusal: Option<Error>,
+    /// `Residency::swaps` at the last record.
+    recorded_swaps: u64,
+}
+
+impl Scheduler {
+    /// No window starts until each stage and the cpu-worker has been reported ready.
+    pub fn new(settings: Settings, residency: Residency) -> Self {
+        assert!(
+            settings.kv_pages * PAGE_TOKENS >= settings.context_tokens,
+            "the KV pool must hold a context"
+        );
+        Self {
+            residency,
+            requests: Requests::new(&settings),
+            planner: Planner::new(settings.clone()),
+            pipeline: Pipeline::default(),
+            meter: Meter::default(),
+            scratch: Scratch::default(),
+            workers: vec![Worker::default(); WorkerId::Stage(settings.geometry.stages).index()],
+            actions: VecDeque::new(),
+            now_ns: 0,
+            last_request: 0,
+            pauses: 0,
+            refusal: None,
+            recorded_swaps: 0,
+            settings,
+        }
+    }
+
+    /// Queues a request, or refuses it at once.
+    pub fn submit(&mut self, request: Request) -> Result<RequestId, Error> {
+        let Settings { geometry, context_tokens, parallel, queue_limit, .. } = self.settings;
+        request.check(Limits { vocab: geometry.vocab, context_tokens })?;
+        if let Some(refusal) = &self.refusal {
+            return Err(refusal.clone());
+        }
+        if self.requests.count() >= parallel.saturating_add(queue_limit) {
+            return Err(Error::QueueFull { limit: queue_limit });
+        }
+        self.last_request += 1;
+        let id = RequestId(self.last_request);
+        let sequence = Sequence::new(id, request, context_tokens);
+        let finish = sequence.finish();
+        self.requests.waiting.insert(id, sequence);
+        if let Some(reason) = finish {
+            self.end(id, Ok(reason));
+        }
+        Ok(id)
+    }
+
+    pub fn handle(&mut self, now_ns: u64, event: Event<'_>) {
+        self.now_ns = now_ns;
+        match event {
+            Event::Cancel(id) => self.requests.counts.cancelled += u64::from(self.remove(id).is_some()),
+            Event::Finished { stage, finished, logits } => self.finished(stage, finished, logits),
+            Event::Landed { worker, landed } => self.residency.landed(worker, landed.round),
+            Event::Ready { worker, pull_bytes_per_second } => self.ready(worker, pull_bytes_per_second),
+            Event::Lost(worker) => self.lost(worker),
+            Event::Reaped { worker, by_itself } => self.reaped(worker, by_itself),
+            Event::Released { stage, window, helper } => {
+                self.pipeline.release(helper, |flight| (flight.stage, flight.id) == (stage, window));
+            }
+            Event::Pause => self.pauses += 1,
+            Event::Resume => self.pauses = self.pauses.saturating_sub(1),
+            Event::Drain => {
+                self.refusal.get_or_insert(Error::Unavailable("the service is stopping".into()));
+            }
+            Event::GiveUp(error) => {
+                self.requests.ids().into_iter().for_each(|id| self.end(id, Err(error.clone())));
+                self.refusal = Some(error);
+            }
+        }
+        self.retire();
+    }
+
+    /// Call this until it gives `None`, after every event and request or after a batch of them.
+    pub fn poll_action(&mut self) -> Option<Action> {
+        self.send_rounds();
+        if self.actions.is_empty() {
+            let parts = self.plan();
+            if !parts.is_empty() {
+                self.dispatch(parts);
+            }
+        }
+        self.actions.pop_front()
+    }
+
+    /// No request runs or waits.
+    pub fn is_idle(&self) -> bool {
+        self.requests.count() == 0
+    }
+
+    /// No window is in flight.
+    pub fn is_at_edge(&self) -> bool {
+        self.pipeline.flights.is_empty()
+    }
+
+    pub fn residency(&self) -> &Residency {
+        &self.residency
+    }
+
+    /// Writes the counters: all but the state and the workers.
+    pub fn fill_status(&self, status: &mut Status) {
+        status.experts = self.meter.experts.clone();
+        status.experts.swaps = self.residency.swaps();
+        status.windows = self.meter.windows.clone();
+        status.timing = self.meter.timing.clone();
+        status.requests = self.requests.counts.clone();
+        status.requests.running = self.requests.running.len() as u64;
+        status.requests.queued = self.requests.waiting.len() as u64;
+    }
+
+    fn plan(&mut self) -> Vec<Part> {
+        let is_there = |(index, worker): (usize, &Worker)| {
+            worker.presence == Presence::Ready || index == WorkerId::Peer.index()
+        };
+        if self.pauses > 0 || !self.workers.iter().enumerate().all(is_there) || self.is_idle() {
+            self.meter.interrupt();
+            return Vec::new();
+        }
+        loop {
+            match self.requests.make_room() {
+                Room::Enough => break,
+                Room::Soon => return Vec::new(),
+                Room::Without(id) => self.rewind(id),
+            }
+        }
+        self.requests.admit();
+        if !self.pipeline.has_room() || self.residency.holds_window() {
+            return Vec::new();
+        }
+        self.planner.plan(self.now_ns, &mut self.requests, &self.pipeline)
+    }
+
+    fn dispatch(&mut self, parts: Vec<Part>) {
+        let index = self.pipeline.start(parts);
+        let flight = &self.pipeline.flights[index];
+        for part in &flight.parts {
+            self.requests.running.entry(part.request).and_modify(|sequence| sequence.last_window = flight.id);
+        }
+        self.meter.windows.pipelined += u64::from(flight.is_ahead && self.settings.is_pipelined());
+        self.residency.dispatched(flight.id);
+        self.send_window(index);
+    }
+
+    /// Sends a window to the stage that it has reached.
+    fn send_window(&mut self, index: usize) {
+        // A stage must have the copies that a window may wait for before it has the window.
+        self.send_rounds();
+        let flight = &mut self.pipeline.flights[index];
+        let stage = flight.stage;
+        let link_bytes_per_second = self.workers[WorkerId::Stage(stage).index()].pull_bytes_per_second;
+        flight.uses_peer = self.residency.use_peer();
+        let window = Window {
+            id: flight.id,
+            spans: flight.parts.iter().map(|part| part.span.clone()).collect(),
+            table: self.residency.take_table(stage),
+            use_peer: flight.uses_peer,
+            pull_share: self.meter.pull_share(&self.settings, stage, link_bytes_per_second),
+            wait_for_copies: self.residency.wait_for_copies(),
+        };
+        self.actions.push_back(Action::Window { stage, window });
+    }
+
+    fn send_rounds(&mut self) {
+        let rounds = std::iter::from_fn(|| self.residency.poll_round());
+        self.actions.extend(rounds.map(|(worker, round)| Action::Round { worker, round }));
+    }
+
+    /// Lets fences pass and pages come free behind the windows that every worker is done with.
+    fn retire(&mut self) {
+        while let Some(flight) = self.pipeline.pop_retired() {
+            self.residency.retired(flight.id);
+        }
+        self.requests.pool.retire(self.pipeline.oldest_id());
+    }
+
+    fn rewind(&mut self, id: RequestId) {
+        self.pipeline.disown(id, &mut self.actions);
+        self.requests.rewind(id);
+        self.retire();
+    }
+
+    fn remove(&mut self, id: RequestId) -> Option<Sequence> {
+        self.pipeline.disown(id, &mut self.actions);
+        self.planner.forget(id);
+        self.requests.remove(id)
+    }
+
+    /// Sends a request's last output.
+    fn end(&mut self, id: RequestId, result: Result<Finish, Error>) {
+        let Some(sequence) = self.remove(id) else { return };
+        let counts = &mut self.requests.counts;
+        *(if result.is_ok() { &mut counts.finished } else { &mut counts.failed }) += 1;
+        let cached_tokens = sequence.cached_tokens.unwrap_or(0);
+        let output = result.map_or_else(Output::Failed, |reason| Output::Finished { reason, cached_tokens });
+        self.actions.push_back(Action::Output { request: id, output });
+    }
+}

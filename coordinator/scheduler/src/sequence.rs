@@ -1,0 +1,162 @@
+//! One request's tokens, and how much of them the stages hold.
+
+use std::ops::Range;
+
+use terrace_engine::{Error, Finish, Output, Request};
+use terrace_proto::worker::Span;
+
+use crate::RequestId;
+use crate::blame::Strikes;
+use crate::pages::Lease;
+use crate::pipeline::{Opening, Part};
+use crate::sampler::{Sampler, Scratch};
+
+pub(crate) struct Sequence {
+    pub id: RequestId,
+    /// The prompt, then the answer so far. The client has been sent all of the answer.
+    pub tokens: Vec<u32>,
+    /// Every stage holds the K and V of this many of `tokens`. Only a verdict raises it, and a window
+    /// writes only beyond it, so a window that is given up needs no undoing.
+    pub committed_tokens: usize,
+    pub lease: Lease,
+    /// What the prefix cache held when the request first ran.
+    pub cached_tokens: Option<usize>,
+    /// The newest window that it took part in.
+    pub last_window: u64,
+    pub strikes: Strikes,
+    /// The first position whose output row has not been used. Rows before it are not asked for again.
+    next_row: usize,
+    prompt_tokens: usize,
+    /// No window reaches this position: it is that of the last token that there can be.
+    end_position: usize,
+    stop_tokens: Vec<u32>,
+    logprobs: Option<usize>,
+    sampler: Sampler,
+}
+
+/// A finished window's output rows.
+#[derive(Clone, Copy)]
+pub(crate) struct Rows<'a> {
+    pub argmax: &'a [u32],
+    pub logits: &'a [f32],
+    pub vocab: usize,
+}
+
+impl Sequence {
+    pub fn new(id: RequestId, request: Request, context_tokens: usize) -> Self {
+        let prompt_tokens = request.prompt.len();
+        let scores_prompt = request.prompt_logprobs && request.logprobs.is_some();
+        Self {
+            id,
+            sampler: Sampler::new(request.sampling, request.constraint, &request.prompt),
+            tokens: request.prompt,
+            committed_tokens: 0,
+            lease: Lease::default(),
+            cached_tokens: None,
+            last_window: 0,
+            strikes: Strikes::default(),
+            next_row: if scores_prompt { 0 } else { prompt_tokens - 1 },
+            prompt_tokens,
+            end_position: prompt_tokens.saturating_add(request.max_tokens).min(context_tokens) - 1,
+            stop_tokens: request.stop_tokens,
+            logprobs: request.logprobs,
+        }
+    }
+
+    pub fn next_row(&self) -> usize {
+        self.next_row
+    }
+
+    pub fn end_position(&self) -> usize {
+        self.end_position
+    }
+
+    /// The end of the tokens that are known and have to be run.
+    pub fn known_end(&self) -> usize {
+        self.tokens.len().min(self.end_position)
+    }
+
+    pub fn is_plain_greedy(&self) -> bool {
+        self.sampler.is_plain_greedy()
+    }
+
+    pub fn finish(&self) -> Option<Finish> {
+        let last = self.tokens[self.prompt_tokens..].last();
+        if last.is_some_and(|token| self.stop_tokens.contains(token)) {
+            Some(Finish::Stop)
+        } else {
+            (self.next_row == self.end_position).then_some(Finish::Length)
+        }
+    }
+
+    /// A stretch of the prompt, or of a replay.
+    pub fn prefill_part(&self, positions: Range<usize>) -> Part {
+        self.part(positions.start, Opening::Prefill, self.tokens[positions].to_vec())
+    }
+
+    /// The lease must cover the tokens.
+    pub fn part(&self, position: usize, opening: Opening, tokens: Vec<u32>) -> Part {
+        let end = position + tokens.len();
+        let outputs = end.saturating_sub(self.next_row.max(position));
+        let span = Span {
+            position: position as u32,
+            tokens,
+            follows_row: if let Opening::Follows { row } = opening { Some(row as u32) } else { None },
+            pages: self.lease.pages[..end.div_ceil(terrace_proto::PAGE_TOKENS)].to_vec(),
+            outputs: outputs as u32,
+            logits: outputs > 0 && (self.logprobs.is_some() || !self.is_plain_greedy()),
+        };
+        Part { request: self.id, opening, span, first_row: 0, is_live: true }
+    }
+
+    /// Whether a part that was started ahead begins where, and with what, the verdict says that it should.
+    pub fn is_continued_by(&self, part: &Part) -> bool {
+        part.positions().start == self.committed_tokens
+            && (part.opening != Opening::Guess || part.span.tokens[0] == self.tokens[self.committed_tokens])
+    }
+
+    /// Takes a part's rows in order, for as long as its tokens are the sequence's, and commits that far.
+    pub fn commit(
+        &mut self,
+        part: &Part,
+        rows: Rows<'_>,
+        scratch: &mut Scratch,
+        mut emit: impl FnMut(Output),
+    ) -> Result<(), Error> {
+        let positions = part.positions();
+        self.committed_tokens = positions.end - part.span.outputs as usize;
+        for (row, position) in (part.first_row..).zip(self.committed_tokens..positions.end) {
+            emit(self.take_row(rows, row, scratch)?);
+            self.committed_tokens = position + 1;
+            let drafted = part.span.tokens.get(position + 1 - positions.start);
+            if self.finish().is_some() || drafted != self.tokens.get(position + 1) {
+                break;
+            }
+        }
+        self.strikes.clear_before(self.committed_tokens);
+        Ok(())
+    }
+
+    fn take_row(&mut self, rows: Rows<'_>, row: usize, scratch: &mut Scratch) -> Result<Output, Error> {
+        let (position, argmax) = (self.next_row, rows.argmax[row]);
+        if argmax == terrace_proto::NO_TOKEN {
+            return Err(Error::Faulted(format!("the model's logits at position {position} are not finite")));
+        }
+        let logits = || &rows.logits[row * rows.vocab..][..rows.vocab];
+        let is_prompt = position + 1 < self.prompt_tokens;
+        if !is_prompt {
+            let is_plain = self.is_plain_greedy();
+            self.tokens.push(if is_plain {
+                argmax
+            } else {
+                self.sampler.sample(logits(), position + 1, scratch)?
+            });
+        }
+        self.next_row += 1;
+        let id = self.tokens[self.next_row];
+        Ok(match self.logprobs.map(|alternatives| scratch.logprobs(logits(), id, alternatives)) {
+            Some(logprobs) if is_prompt => Output::PromptLogprobs(logprobs),
+            logprobs => Output::Token { id, logprobs },
+        })
+    }
+}
