@@ -1,0 +1,46 @@
+//! Shares the cores out among the workers that compute on the CPU.
+
+use crate::Machine;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    /// Needs one core, to feed its card.
+    Card,
+    Pool,
+    /// A cpu-worker that fills the store, and then has nothing to do.
+    Idle,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Cores {
+    pub threads: usize,
+    /// Empty leaves the threads unpinned.
+    pub pinned: Vec<usize>,
+    /// Somebody else needs them too.
+    pub scarce: bool,
+}
+
+/// `threads` is each pool's size, if the user chose it.
+pub fn share(machine: &Machine, roles: &[Role], threads: Option<usize>) -> Vec<Cores> {
+    let count = |wanted| roles.iter().filter(|&&role| role == wanted).count();
+    let (cores, cards, pools) = (machine.cores.len(), count(Role::Card), count(Role::Pool));
+    // A card's windows are short, so the coordinator is busy enough to need a core as well.
+    let kept = cards + usize::from(cards > 0);
+    let pool_threads = threads.unwrap_or((cores.saturating_sub(kept) / pools.max(1)).max(1));
+    let scarce = pools * pool_threads + kept > cores;
+    // A lone thread has no siblings to keep apart from, and is better off free to move.
+    let pins = machine.may_pin && !scarce && pool_threads > 1;
+    let mut free = machine.cores.iter().copied();
+    let give = |role: &Role| match role {
+        Role::Pool => {
+            let pinned = free.by_ref().take(if pins { pool_threads } else { 0 }).collect();
+            Cores { threads: pool_threads, pinned, scarce }
+        }
+        Role::Card | Role::Idle => Cores {
+            threads: threads.unwrap_or(cores),
+            pinned: Vec::new(),
+            scarce: scarce || *role == Role::Idle,
+        },
+    };
+    roles.iter().map(give).collect()
+}

@@ -1,0 +1,7 @@
+//! When a worker counts as lost, and what happens then. No I/O: events and time go in, actions come out.
+
+mod recovery;
+mod watchdog;
+
+pub use recovery::{Action, Cause, Event, Exit, Recovery};
+pub use watchdog::{Duty, Process, RunState, Signs, Watchdog};

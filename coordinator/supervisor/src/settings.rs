@@ -1,0 +1,189 @@
+//! Every engine flag, under the flag's own name, with its default.
+
+use std::fmt::Display;
+use std::ops::RangeInclusive;
+use std::path::PathBuf;
+
+use anyhow::{Result, ensure};
+use terrace_residency::{Mode, Policy};
+use terrace_scheduler::Settings as Scheduling;
+
+use crate::{Adapt, AdaptSignal, Bytes, CacheSize, Device, Kv, PcieFrac, Simd};
+
+/// Positions are exact as f32 up to here.
+const MAX_CONTEXT_TOKENS: usize = 1 << 24;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Settings {
+    /// A GGUF file.
+    pub model: PathBuf,
+    /// Where expert profiles are kept. Without one, only `expert_profile` is.
+    pub state_dir: Option<PathBuf>,
+    /// Where compiled kernels are kept.
+    pub cache_dir: PathBuf,
+
+    /// One for each stage.
+    pub devices: Vec<Device>,
+    /// The first layer of each stage after the first. Empty splits by memory.
+    pub layer_split: Vec<usize>,
+    pub peer_device: Option<Device>,
+    pub expert_cache: CacheSize,
+    pub peer_cache: CacheSize,
+    pub vram_reserve_mib: u64,
+    /// For each worker that computes on the CPU. Unset shares out the cores.
+    pub threads: Option<usize>,
+    /// Unset is the model's own, up to 8,192.
+    pub max_context: Option<usize>,
+    pub kv: Kv,
+    pub parallel: usize,
+    /// The most requests that may wait for a place.
+    pub max_queue: usize,
+
+    pub adapt: Adapt,
+    pub adapt_every: u32,
+    pub adapt_swaps: usize,
+    pub adapt_min_gain: f32,
+    pub adapt_wait: bool,
+    pub adapt_signal: AdaptSignal,
+    /// Unset is a file for this model in `state_dir`.
+    pub expert_profile: Option<PathBuf>,
+    pub pcie_frac: PcieFrac,
+    pub resident_ram: bool,
+
+    pub spec: usize,
+    pub spec_min_p: f32,
+    pub pipeline_windows: usize,
+    pub pipeline_theta: f32,
+
+    /// A worker that holds up a window for this long without progress is replaced.
+    pub hang_timeout_ms: u64,
+
+    pub test: TestSettings,
+}
+
+/// What tests use to force rare paths. The command line hides them.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct TestSettings {
+    pub simd: Simd,
+    /// The most tokens in a window.
+    pub prefill_chunk: Option<usize>,
+    /// Experts are streamed for windows of more tokens than this.
+    pub stream_above: Option<usize>,
+    /// Each card drops the landing signals of its n-th round.
+    pub lose_signal: Option<u32>,
+    /// Every k-th guess of the pipeline is wrong.
+    pub wrong_guess_every: Option<u32>,
+    /// Plan as if no more RAM than this were available.
+    pub ram_limit: Option<Bytes>,
+    /// The first stage is killed whenever it is sent this token.
+    pub fault_on_token: Option<u32>,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        let policy = Policy::default();
+        Self {
+            model: PathBuf::new(),
+            state_dir: None,
+            cache_dir: PathBuf::new(),
+            devices: vec![Device::Auto],
+            layer_split: Vec::new(),
+            peer_device: None,
+            expert_cache: CacheSize::Auto,
+            peer_cache: CacheSize::Auto,
+            vram_reserve_mib: 512,
+            threads: None,
+            max_context: None,
+            kv: Kv::F16,
+            parallel: Scheduling::DEFAULT_PARALLEL,
+            max_queue: Scheduling::DEFAULT_QUEUE_LIMIT,
+            adapt: Adapt::Overlap,
+            adapt_every: policy.every,
+            adapt_swaps: policy.swaps as usize,
+            adapt_min_gain: policy.min_gain,
+            adapt_wait: false,
+            adapt_signal: AdaptSignal::Auto,
+            expert_profile: None,
+            pcie_frac: PcieFrac::Auto,
+            resident_ram: false,
+            spec: Scheduling::DEFAULT_SPEC_TOKENS,
+            spec_min_p: Scheduling::DEFAULT_SPEC_MIN_P,
+            pipeline_windows: Scheduling::DEFAULT_PIPELINE_WINDOWS,
+            pipeline_theta: Scheduling::DEFAULT_PIPELINE_THETA,
+            hang_timeout_ms: 10_000,
+            test: TestSettings::default(),
+        }
+    }
+}
+
+impl Settings {
+    /// Checks all that can be checked without the model.
+    pub fn check(&self) -> Result<()> {
+        let stages = self.devices.len();
+        within("the number of stages in --device", stages, 1..=64)?;
+        ensure!(
+            stages == 1 || !self.devices.contains(&Device::Auto),
+            "--device auto stands alone: name each stage of a split, as in 0,1"
+        );
+        ensure!(self.peer_device != Some(Device::Auto), "--peer-device is host or a card's number, not auto");
+        ensure!(
+            self.layer_split.is_empty() || self.layer_split.len() + 1 == stages,
+            "--layer-split makes {} stages, but --device names {stages}",
+            self.layer_split.len() + 1
+        );
+        within("--threads", self.threads.unwrap_or(1), 1..=1024)?;
+        within("--max-context", self.max_context.unwrap_or(2), 2..=MAX_CONTEXT_TOKENS)?;
+        within("--vram-reserve-mib", self.vram_reserve_mib, 0..=1 << 30)?;
+        within("--parallel", self.parallel, 1..=256)?;
+        within("--max-queue", self.max_queue, 0..=1 << 20)?;
+        within("--adapt-every", self.adapt_every, 1..=1 << 20)?;
+        within("--adapt-swaps", self.adapt_swaps, 0..=1 << 20)?;
+        within("--adapt-min-gain", self.adapt_min_gain, 0.0..=1e6)?;
+        within("--spec", self.spec, 1..=32)?;
+        within("--spec-min-p", self.spec_min_p, 0.0..=1.0)?;
+        within("--pipeline-windows", self.pipeline_windows, 1..=2)?;
+        within("--pipeline-theta", self.pipeline_theta, 0.0..=1.0)?;
+        within("--hang-timeout-ms", self.hang_timeout_ms, 100..=86_400_000)?;
+        within("--prefill-chunk", self.test.prefill_chunk.unwrap_or(1), 1..=16_384)?;
+        within("--stream-above", self.test.stream_above.unwrap_or(1), 1..=16_384)
+    }
+
+    pub(crate) fn policy(&self) -> Policy {
+        let mode = match self.adapt {
+            Adapt::Overlap => Mode::Overlap,
+            Adapt::Blocking => Mode::Blocking,
+            Adapt::Off => Mode::Off,
+        };
+        let (every, swaps) = (self.adapt_every, self.adapt_swaps as u32);
+        Policy { mode, every, swaps, min_gain: self.adapt_min_gain, wait: self.adapt_wait }
+    }
+}
+
+fn within<T: PartialOrd + Display>(name: &str, value: T, range: RangeInclusive<T>) -> Result<()> {
+    ensure!(
+        range.contains(&value),
+        "{name} is {value}, but must be from {} to {}",
+        range.start(),
+        range.end()
+    );
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_bad_setting_is_named() {
+        Settings::default().check().unwrap();
+        let refusal = |settings: Settings| settings.check().unwrap_err().to_string();
+        assert_eq!(
+            refusal(Settings { spec_min_p: f32::NAN, ..Settings::default() }),
+            "--spec-min-p is NaN, but must be from 0 to 1"
+        );
+        assert_eq!(
+            refusal(Settings { layer_split: vec![3], ..Settings::default() }),
+            "--layer-split makes 2 stages, but --device names 1"
+        );
+    }
+}

@@ -1,0 +1,100 @@
+//! Makes the calls to one worker, in order, and turns all that comes back into news.
+
+use std::io;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use hyper_util::rt::TokioIo;
+use terrace_proto::worker::worker_client::WorkerClient;
+use terrace_proto::worker::{
+    Command, DeviceInfo, LoadRequest, Loaded, OpenRequest, ReserveRequest, Reserved, event,
+};
+use tokio::net::UnixStream;
+use tokio::sync::mpsc::UnboundedReceiver;
+use tokio_stream::wrappers::UnboundedReceiverStream;
+use tonic::transport::{Channel, Endpoint};
+use tonic::{Code, Status};
+
+use crate::policy::Exit;
+
+const CONNECT_EVERY: Duration = Duration::from_millis(1);
+
+pub enum Call {
+    Open(OpenRequest),
+    Load(LoadRequest),
+    Reserve(ReserveRequest),
+    Run(UnboundedReceiver<Command>),
+}
+
+pub enum News {
+    Opened(DeviceInfo),
+    Loaded(Loaded),
+    Reserved(Reserved),
+    Running,
+    /// It answered a call with this error.
+    Refused(String),
+    Event(event::Kind),
+    /// The line is broken.
+    HungUp,
+    /// It has been reaped.
+    Exited(Exit),
+}
+
+pub async fn run(socket: PathBuf, calls: UnboundedReceiver<Call>, tell: impl Fn(News) + Sync) {
+    if let Err(error) = converse(&socket, calls, &tell).await {
+        tracing::debug!("the line to {} broke: {error:#}", socket.display());
+    }
+    tell(News::HungUp);
+}
+
+async fn converse(
+    socket: &Path,
+    mut calls: UnboundedReceiver<Call>,
+    tell: &(impl Fn(News) + Sync),
+) -> anyhow::Result<()> {
+    let mut client = WorkerClient::new(connect(socket).await?).max_decoding_message_size(usize::MAX);
+    while let Some(call) = calls.recv().await {
+        let answer = match call {
+            Call::Open(request) => client.open(request).await.map(|info| News::Opened(info.into_inner())),
+            Call::Load(request) => client.load(request).await.map(|loaded| News::Loaded(loaded.into_inner())),
+            Call::Reserve(request) => {
+                client.reserve(request).await.map(|done| News::Reserved(done.into_inner()))
+            }
+            Call::Run(commands) => listen(&mut client, commands, tell).await.map(|()| News::HungUp),
+        };
+        match answer {
+            Ok(news) => tell(news),
+            Err(status) if status.code() == Code::FailedPrecondition => {
+                tell(News::Refused(status.message().into()))
+            }
+            Err(status) => return Err(status.into()),
+        }
+    }
+    Ok(())
+}
+
+async fn listen(
+    client: &mut WorkerClient<Channel>,
+    commands: UnboundedReceiver<Command>,
+    tell: &(impl Fn(News) + Sync),
+) -> Result<(), Status> {
+    let mut events = client.run(UnboundedReceiverStream::new(commands)).await?.into_inner();
+    tell(News::Running);
+    while let Some(event) = events.message().await? {
+        event.kind.into_iter().map(News::Event).for_each(tell);
+    }
+    Ok(())
+}
+
+/// Waits until the worker listens. If it never does, the watchdog ends the wait.
+async fn connect(socket: &Path) -> anyhow::Result<Channel> {
+    let mut stream = loop {
+        match UnixStream::connect(socket).await {
+            Ok(stream) => break Some(TokioIo::new(stream)),
+            Err(_) => tokio::time::sleep(CONNECT_EVERY).await,
+        }
+    };
+    // Never a second connection: it could reach this worker's successor.
+    let once = move |_| std::future::ready(stream.take().ok_or(io::Error::from(io::ErrorKind::NotConnected)));
+    Ok(Endpoint::from_static("http://worker").connect_with_connector(tower::service_fn(once)).await?)
+}

@@ -1,0 +1,92 @@
+//! One life of a worker: its process, and the gRPC line to it.
+
+mod link;
+mod process;
+mod sockets;
+
+use std::path::Path;
+
+use anyhow::{Context, Result, bail};
+pub use link::{Call, News};
+pub use sockets::Sockets;
+use terrace_proto::WorkerId;
+use terrace_proto::worker::{DeviceInfo, OpenRequest};
+use tokio::sync::{mpsc, oneshot};
+use tokio::task::AbortHandle;
+
+use crate::policy::Process;
+
+/// Dropping it kills the process. `News::Exited` still follows.
+pub struct Worker {
+    pid: u32,
+    calls: mpsc::UnboundedSender<Call>,
+    link: AbortHandle,
+    _kills_when_dropped: oneshot::Sender<()>,
+}
+
+impl Worker {
+    /// The process dies with the calling thread. Each piece of news goes to `tell`.
+    pub fn spawn(
+        id: WorkerId,
+        sockets: &Sockets,
+        tell: impl Fn(News) + Clone + Send + Sync + 'static,
+    ) -> Result<Self> {
+        let socket = sockets.claim(id).context("cannot use the directory for sockets")?;
+        let mut child =
+            process::spawn(id, &socket).with_context(|| format!("cannot start the {id} worker"))?;
+        let pid = child.id().expect("it has not been waited for");
+        let (calls, incoming) = mpsc::unbounded_channel();
+        let link = tokio::spawn(link::run(socket, incoming, tell.clone())).abort_handle();
+        let (kill, dropped) = oneshot::channel();
+        tokio::spawn(async move {
+            tokio::select! {
+                _ = child.wait() => {}
+                _ = dropped => drop(child.start_kill()),
+            }
+            tell(News::Exited(process::describe_exit(child.wait().await)));
+        });
+        Ok(Self { pid, calls, link, _kills_when_dropped: kill })
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.pid
+    }
+
+    /// The answer comes as news, and so does a broken line.
+    pub fn call(&self, call: Call) {
+        let _ = self.calls.send(call);
+    }
+
+    pub fn inspect(&self) -> Process {
+        process::inspect(self.pid)
+    }
+}
+
+impl Drop for Worker {
+    fn drop(&mut self) {
+        self.link.abort();
+    }
+}
+
+pub fn open_call(card: Option<u32>, cache_dir: &Path) -> Call {
+    Call::Open(OpenRequest { card, cache_dir: cache_dir.to_string_lossy().into_owned() })
+}
+
+/// Opens a card, or `host`, in a worker of its own, since the coordinator never loads CUDA.
+pub async fn probe(card: Option<u32>, cache_dir: &Path) -> Result<DeviceInfo> {
+    let sockets = Sockets::create()?;
+    let (tell, mut news) = mpsc::unbounded_channel();
+    let mut worker = Some(Worker::spawn(WorkerId::Stage(0), &sockets, move |news| drop(tell.send(news)))?);
+    worker.iter().for_each(|worker| worker.call(open_call(card, cache_dir)));
+    let mut answer = None;
+    loop {
+        match (news.recv().await.context("the probe was interrupted")?, answer.take()) {
+            (News::Exited(_), Some(answer)) => return answer,
+            (News::Exited(exit), None) => bail!("the worker that opened it {}", exit.text),
+            (News::Opened(info), _) => answer = Some(Ok(info)),
+            (News::Refused(message), _) => answer = Some(Err(anyhow::Error::msg(message))),
+            (_, earlier) => answer = earlier,
+        }
+        worker.take();
+    }
+}
