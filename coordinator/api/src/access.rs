@@ -1,0 +1,79 @@
+//! Who may call: the API key, the rule for Admin, and the checks that keep web pages out.
+
+use std::net::{IpAddr, SocketAddr};
+
+use axum::http::uri::Authority;
+use axum::http::{HeaderMap, header};
+use subtle::ConstantTimeEq;
+
+use crate::Error;
+
+pub struct Access {
+    pub api_key: Option<String>,
+    pub http_is_loopback: bool,
+}
+
+impl Access {
+    /// Takes the key as OpenAI's clients send it, or as Anthropic's do.
+    pub fn check_key(&self, headers: &HeaderMap) -> Result<(), Error> {
+        let Some(key) = &self.api_key else { return Ok(()) };
+        let bearer = text(headers, header::AUTHORIZATION.as_str())
+            .and_then(|value| value.split_once(' '))
+            .and_then(|(scheme, token)| scheme.eq_ignore_ascii_case("bearer").then_some(token));
+        let mut offers = bearer.into_iter().chain(text(headers, "x-api-key"));
+        let is_right = offers.any(|offer| offer.trim().as_bytes().ct_eq(key.as_bytes()).into());
+        if is_right { Ok(()) } else { Err(Error::Unauthenticated) }
+    }
+
+    /// For a caller that has passed `check_key`.
+    pub fn check_admin(&self, peer: Option<SocketAddr>) -> Result<(), Error> {
+        if self.api_key.is_some() || peer.is_some_and(|peer| peer.ip().to_canonical().is_loopback()) {
+            return Ok(());
+        }
+        Err(Error::Forbidden(
+            "without an API key (--api-key-file), this is for the service's own machine only".into(),
+        ))
+    }
+
+    /// A page from another site gives itself away by its Origin. One whose name was made to resolve to
+    /// this machine is its own origin, and gives itself away by its Host, or by having no key.
+    pub fn check_browser(&self, headers: &HeaderMap) -> Result<(), Error> {
+        let host = text(headers, header::HOST.as_str());
+        if let Some(host) = host
+            && self.http_is_loopback
+            && self.api_key.is_none()
+            && !is_local_name(host)
+        {
+            return Err(Error::Forbidden(format!(
+                "the Host {host:?} is refused: use localhost or an IP address, or set an API key (--api-key-file)"
+            )));
+        }
+        match text(headers, header::ORIGIN.as_str()) {
+            Some(origin) if is_foreign_page(origin, host) => {
+                Err(Error::Forbidden(format!("requests from the web page {origin:?} are refused")))
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+/// A header that is not text matches nothing.
+fn text<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {
+    headers.get(name).map(|value| str::from_utf8(value.as_bytes()).unwrap_or(""))
+}
+
+fn is_local_name(host: &str) -> bool {
+    host.parse::<Authority>().is_ok_and(|authority| {
+        let name = authority.host();
+        name.eq_ignore_ascii_case("localhost") || name.trim_matches(['[', ']']).parse::<IpAddr>().is_ok()
+    })
+}
+
+/// Desktop programs and editor extensions send origins with schemes of their own, which no page can.
+fn is_foreign_page(origin: &str, host: Option<&str>) -> bool {
+    match origin.split_once("://") {
+        Some(("http" | "https", authority)) => !host.is_some_and(|host| host.eq_ignore_ascii_case(authority)),
+        Some(_) => false,
+        None => true,
+    }
+}

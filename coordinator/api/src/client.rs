@@ -1,0 +1,88 @@
+//! The Admin client of `terrace status` and `terrace restart-worker`.
+
+use std::time::Duration;
+
+use tonic::metadata::AsciiMetadataValue;
+use tonic::transport::{Channel, Endpoint};
+
+use crate::v1::admin_client::AdminClient;
+use crate::{transcode, v1};
+
+/// For connecting and for a status. A restart takes as long as its worker needs to load.
+const PATIENCE: Duration = Duration::from_secs(10);
+
+#[derive(Debug, thiserror::Error)]
+pub enum ClientError {
+    #[error("{0:?} is not an address such as 127.0.0.1:50051")]
+    Address(String),
+    #[error("the API key has characters that a header cannot carry")]
+    Key,
+    #[error("no service answers gRPC at {address}: {cause}")]
+    Unreachable { address: String, cause: String },
+    #[error("the service wants an API key, and none or a wrong one was given (--api-key-file)")]
+    Unauthenticated,
+    #[error("{0}")]
+    Refused(String),
+    #[error("the service's status is not of this version of terrace: {0}")]
+    Version(String),
+}
+
+pub struct Client {
+    admin: AdminClient<Channel>,
+    address: String,
+    authorization: Option<AsciiMetadataValue>,
+}
+
+impl Client {
+    /// `address` is `HOST:PORT`, with or without `http://`.
+    pub async fn connect(address: &str, api_key: Option<&str>) -> Result<Self, ClientError> {
+        let uri = if address.contains("://") { address.into() } else { format!("http://{address}") };
+        let endpoint = Endpoint::from_shared(uri).map_err(|_| ClientError::Address(address.into()))?;
+        let authorization =
+            api_key.map(|key| format!("Bearer {key}").parse().map_err(|_| ClientError::Key)).transpose()?;
+        let channel = endpoint
+            .connect_timeout(PATIENCE)
+            .connect()
+            .await
+            .map_err(|error| unreachable(address, &error))?;
+        Ok(Self { admin: AdminClient::new(channel), address: address.into(), authorization })
+    }
+
+    pub async fn status(&mut self) -> Result<terrace_engine::Status, ClientError> {
+        let request = self.request(v1::StatusRequest {});
+        let reply = tokio::time::timeout(PATIENCE, self.admin.status(request)).await;
+        let status =
+            reply.map_err(|late| unreachable(&self.address, &late))?.map_err(|status| self.error(&status))?;
+        transcode(status.get_ref()).map_err(|error| ClientError::Version(error.to_string()))
+    }
+
+    /// Returns when the new worker is ready.
+    pub async fn restart_worker(&mut self, name: &str) -> Result<(), ClientError> {
+        let request = self.request(v1::RestartWorkerRequest { name: name.into() });
+        self.admin.restart_worker(request).await.map(drop).map_err(|status| self.error(&status))
+    }
+
+    fn request<T>(&self, message: T) -> tonic::Request<T> {
+        let mut request = tonic::Request::new(message);
+        if let Some(value) = &self.authorization {
+            request.metadata_mut().insert("authorization", value.clone());
+        }
+        request
+    }
+
+    /// A status with a source was made by the transport here, not by the service.
+    fn error(&self, status: &tonic::Status) -> ClientError {
+        match std::error::Error::source(status) {
+            Some(cause) => unreachable(&self.address, cause),
+            None if status.code() == tonic::Code::Unauthenticated => ClientError::Unauthenticated,
+            None => ClientError::Refused(status.message().into()),
+        }
+    }
+}
+
+fn unreachable(address: &str, mut error: &dyn std::error::Error) -> ClientError {
+    while let Some(cause) = error.source() {
+        error = cause;
+    }
+    ClientError::Unreachable { address: address.into(), cause: error.to_string() }
+}

@@ -1,0 +1,96 @@
+//! Every way in which a call can fail, and the one place where each gets its status.
+
+use axum::http::StatusCode;
+use terrace_engine::Error as EngineError;
+use terrace_text::Error as TextError;
+use tonic::Code;
+
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Engine(#[from] EngineError),
+    #[error(transparent)]
+    Text(#[from] TextError),
+    #[error("{0}")]
+    Invalid(String),
+    #[error("too many {what}: {count}, but the limit is {limit}")]
+    PastLimit { what: &'static str, count: usize, limit: usize },
+    #[error("the request's body is larger than the limit of {limit_bytes} bytes")]
+    BodyTooLarge { limit_bytes: usize },
+    #[error("the API key is missing or wrong: send it as \"Authorization: Bearer KEY\"")]
+    Unauthenticated,
+    #[error("{0}")]
+    Forbidden(String),
+    #[error("there is no endpoint {0}")]
+    NoEndpoint(String),
+    #[error("{path} does not take the method {method}")]
+    WrongMethod { method: String, path: String },
+    #[error("internal error: {0}")]
+    Internal(String),
+}
+
+/// How the protocols name an error.
+pub(crate) struct Class {
+    pub http: StatusCode,
+    pub grpc: Code,
+    /// The `type` in both OpenAI's and Anthropic's error objects.
+    pub name: &'static str,
+}
+
+impl Error {
+    pub(crate) fn unavailable(reason: &str) -> Self {
+        EngineError::Unavailable(reason.into()).into()
+    }
+
+    pub(crate) fn class(&self) -> Class {
+        use EngineError::*;
+        let (http, grpc, name) = match self {
+            Self::Engine(PromptTooLong { .. } | TokenOutOfRange { .. } | Invalid(_))
+            | Self::Text(_)
+            | Self::Invalid(_)
+            | Self::PastLimit { .. } => {
+                (StatusCode::BAD_REQUEST, Code::InvalidArgument, "invalid_request_error")
+            }
+            Self::Unauthenticated => {
+                (StatusCode::UNAUTHORIZED, Code::Unauthenticated, "authentication_error")
+            }
+            Self::Forbidden(_) => (StatusCode::FORBIDDEN, Code::PermissionDenied, "permission_error"),
+            Self::Engine(NoSuchWorker { .. }) | Self::NoEndpoint(_) => {
+                (StatusCode::NOT_FOUND, Code::NotFound, "not_found_error")
+            }
+            Self::WrongMethod { .. } => {
+                (StatusCode::METHOD_NOT_ALLOWED, Code::Unimplemented, "invalid_request_error")
+            }
+            Self::BodyTooLarge { .. } => {
+                (StatusCode::PAYLOAD_TOO_LARGE, Code::OutOfRange, "request_too_large")
+            }
+            Self::Engine(QueueFull { .. }) => {
+                (StatusCode::TOO_MANY_REQUESTS, Code::ResourceExhausted, "rate_limit_error")
+            }
+            Self::Engine(Faulted(_)) | Self::Internal(_) => {
+                (StatusCode::INTERNAL_SERVER_ERROR, Code::Internal, "api_error")
+            }
+            Self::Engine(Unavailable(_)) => {
+                (StatusCode::SERVICE_UNAVAILABLE, Code::Unavailable, "overloaded_error")
+            }
+        };
+        Class { http, grpc, name }
+    }
+
+    /// The `code` of OpenAI's error object, where its clients act on one.
+    pub(crate) fn code(&self) -> Option<&'static str> {
+        match self {
+            Self::Engine(EngineError::PromptTooLong { .. }) | Self::Text(TextError::TooLong { .. }) => {
+                Some("context_length_exceeded")
+            }
+            Self::Unauthenticated => Some("invalid_api_key"),
+            _ => None,
+        }
+    }
+}
+
+impl From<Error> for tonic::Status {
+    fn from(error: Error) -> Self {
+        Self::new(error.class().grpc, error.to_string())
+    }
+}

@@ -1,0 +1,121 @@
+//! `terrace.v1` over gRPC, with standard health and reflection.
+
+use futures_util::stream::{self, BoxStream, StreamExt};
+use tokio::net::TcpListener;
+use tonic::service::interceptor::InterceptedService;
+use tonic::transport::server::TcpIncoming;
+use tonic::{Request, Response, Status};
+use tonic_health::ServingStatus;
+use tonic_health::server::HealthReporter;
+
+use crate::server::Front;
+use crate::v1::admin_server::{self, Admin, AdminServer};
+use crate::v1::inference_server::{self, Inference, InferenceServer};
+use crate::{Error, limits, transcode, v1};
+
+/// The empty name is the server as a whole.
+const HEALTH_NAMES: [&str; 3] = ["", inference_server::SERVICE_NAME, admin_server::SERVICE_NAME];
+
+pub async fn serve(listener: TcpListener, front: Front) {
+    let (mut reporter, health) = tonic_health::server::health_reporter();
+    report(&reporter, false).await;
+    let access = front.access.clone();
+    let key =
+        move |request: Request<()>| Ok(access.check_key(request.metadata().as_ref()).map(|()| request)?);
+    let reflection = || {
+        tonic_reflection::server::Builder::configure()
+            .register_encoded_file_descriptor_set(v1::DESCRIPTORS)
+            .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
+    };
+    let inference = InferenceServer::new(front.clone()).max_decoding_message_size(limits::BODY_BYTES);
+    let built = "the descriptors are compiled in";
+    let router = tonic::transport::Server::builder()
+        .add_service(health)
+        .add_service(InterceptedService::new(inference, key.clone()))
+        .add_service(InterceptedService::new(AdminServer::new(front.clone()), key.clone()))
+        .add_service(InterceptedService::new(reflection().build_v1().expect(built), key.clone()))
+        .add_service(InterceptedService::new(reflection().build_v1alpha().expect(built), key));
+    let until_stopped = async move {
+        tokio::select! {
+            () = follow_health(front.clone(), &reporter) => front.stopped().await,
+            () = front.clone().stopped() => {}
+        }
+        report(&reporter, false).await;
+        // This ends the Watch streams, which would hold the shutdown up.
+        for name in HEALTH_NAMES {
+            reporter.clear_service_status(name).await;
+        }
+    };
+    let incoming = TcpIncoming::from(listener).with_nodelay(Some(true));
+    if let Err(error) = router.serve_with_incoming_shutdown(incoming, until_stopped).await {
+        tracing::error!("the gRPC server has failed: {error}");
+    }
+}
+
+async fn follow_health(mut front: Front, reporter: &HealthReporter) {
+    let Some(service) = front.attached().await else { return };
+    let mut health = service.engine().health();
+    for serving in [true, false].into_iter().cycle() {
+        if health.wait_for(|health| health.is_serving() == serving).await.is_err() {
+            return report(reporter, false).await;
+        }
+        report(reporter, serving).await;
+    }
+}
+
+async fn report(reporter: &HealthReporter, serving: bool) {
+    for name in HEALTH_NAMES {
+        reporter
+            .set_service_status(
+                name,
+                if serving { ServingStatus::Serving } else { ServingStatus::NotServing },
+            )
+            .await;
+    }
+}
+
+type Reply<T> = Result<Response<T>, Status>;
+
+#[tonic::async_trait]
+impl Inference for Front {
+    type GenerateStream = BoxStream<'static, Result<v1::GenerateResponse, Status>>;
+
+    async fn generate(&self, request: Request<v1::GenerateRequest>) -> Reply<Self::GenerateStream> {
+        let generation = self.service()?.generate(request.into_inner()).await?;
+        let responses = stream::unfold(generation, async |mut generation| {
+            let response = match tokio::time::timeout(limits::KEEP_ALIVE, generation.next()).await {
+                Ok(response) => response?.map_err(Status::from),
+                Err(_silence) => Ok(v1::GenerateResponse::default()),
+            };
+            Some((response, generation))
+        });
+        Ok(Response::new(responses.boxed()))
+    }
+
+    async fn tokenize(&self, request: Request<v1::TokenizeRequest>) -> Reply<v1::TokenizeResponse> {
+        Ok(Response::new(self.service()?.tokenize(request.into_inner()).await?))
+    }
+
+    async fn model(&self, _: Request<v1::ModelRequest>) -> Reply<v1::ModelResponse> {
+        Ok(Response::new(self.service()?.model()))
+    }
+}
+
+#[tonic::async_trait]
+impl Admin for Front {
+    async fn status(&self, request: Request<v1::StatusRequest>) -> Reply<v1::StatusResponse> {
+        self.access.check_admin(request.remote_addr())?;
+        let status =
+            transcode(&Front::status(self).await).map_err(|error| Error::Internal(error.to_string()))?;
+        Ok(Response::new(status))
+    }
+
+    async fn restart_worker(
+        &self,
+        request: Request<v1::RestartWorkerRequest>,
+    ) -> Reply<v1::RestartWorkerResponse> {
+        self.access.check_admin(request.remote_addr())?;
+        self.service()?.engine().restart_worker(&request.get_ref().name).await.map_err(Error::from)?;
+        Ok(Response::new(v1::RestartWorkerResponse {}))
+    }
+}

@@ -1,0 +1,82 @@
+//! The HTTP endpoints. Each translates JSON to a call of the service, and its answer back.
+
+mod body;
+mod completions;
+mod openai;
+mod reply;
+
+use std::net::SocketAddr;
+
+use axum::extract::{ConnectInfo, Request, State};
+use axum::http::{Method, StatusCode, Uri};
+use axum::middleware::{self, Next};
+use axum::response::{IntoResponse, Response};
+use axum::routing::{get, post};
+use axum::serve::ListenerExt;
+use axum::{Json, Router};
+use serde_json::{Value, json};
+use tokio::net::TcpListener;
+
+use crate::Error;
+use crate::server::Front;
+
+pub async fn serve(listener: TcpListener, front: Front) {
+    // Without this, a token would wait for the acknowledgement of the one before it.
+    let listener = listener.tap_io(|stream| drop(stream.set_nodelay(true)));
+    let routes = routes(front.clone()).into_make_service_with_connect_info::<SocketAddr>();
+    if let Err(error) = axum::serve(listener, routes).with_graceful_shutdown(front.stopped()).await {
+        tracing::error!("the HTTP server has failed: {error}");
+    }
+}
+
+fn routes(front: Front) -> Router {
+    Router::new()
+        .route("/status", get(status))
+        .route("/v1/models", get(models))
+        .route("/v1/models/{*name}", get(model))
+        .route("/v1/completions", post(reply::generate::<completions::Completions>))
+        .fallback(async |uri: Uri| Error::NoEndpoint(uri.path().into()))
+        .method_not_allowed_fallback(async |method: Method, uri: Uri| Error::WrongMethod {
+            method: method.to_string(),
+            path: uri.path().into(),
+        })
+        .layer(middleware::from_fn_with_state(front.clone(), guard))
+        .route("/health", get(health))
+        .with_state(front)
+}
+
+async fn guard(State(front): State<Front>, request: Request, next: Next) -> Result<Response, Error> {
+    front.access.check_browser(request.headers())?;
+    front.access.check_key(request.headers())?;
+    Ok(next.run(request).await)
+}
+
+async fn health(State(front): State<Front>) -> impl IntoResponse {
+    let health = front.health();
+    let code = if health.is_serving() { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE };
+    (code, Json(json!({"status": health})))
+}
+
+async fn status(
+    State(front): State<Front>,
+    ConnectInfo(peer): ConnectInfo<SocketAddr>,
+) -> Result<Response, Error> {
+    front.access.check_admin(Some(peer))?;
+    Ok(Json(front.status().await).into_response())
+}
+
+async fn models(front: State<Front>) -> Result<Json<Value>, Error> {
+    Ok(Json(json!({"object": "list", "data": [model(front).await?.0]})))
+}
+
+/// Every name means the one model, as it does in a request.
+async fn model(State(front): State<Front>) -> Result<Json<Value>, Error> {
+    let model = front.service()?.model();
+    Ok(Json(json!({
+        "id": model.name,
+        "object": "model",
+        "created": 0,
+        "owned_by": "terrace",
+        "max_model_len": model.context_tokens,
+    })))
+}

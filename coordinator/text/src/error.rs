@@ -1,0 +1,33 @@
+//! What can be wrong with a model's vocabulary or template, or with a request's text.
+
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+pub enum Error {
+    #[error("{0}")]
+    Metadata(String),
+    #[error("the tokenizer is of kind {0:?}, but only byte-level BPE (\"gpt2\") is supported")]
+    UnknownTokenizer(String),
+    #[error("the pre-tokenizer {name:?} is not supported: the known ones are {known}")]
+    UnknownPreTokenizer { name: String, known: String },
+    #[error("the vocabulary is damaged: {0}")]
+    Vocabulary(String),
+    #[error("cannot tokenize the text: {0}")]
+    Encode(String),
+    #[error(
+        "the prompt has {bytes} bytes and at least {tokens} tokens, but the context holds {limit_tokens}"
+    )]
+    TooLong { bytes: usize, tokens: usize, limit_tokens: usize },
+    #[error("the model file has no chat template: send a plain prompt")]
+    NoTemplate,
+    #[error("the model's chat template failed: {0}")]
+    Template(String),
+    #[error("the model's chat template has no form for tool calls")]
+    NoTools,
+    #[error("the schema cannot be compiled: {0}")]
+    Schema(String),
+}
+
+impl From<terrace_model::Error> for Error {
+    fn from(error: terrace_model::Error) -> Self {
+        Self::Metadata(error.to_string())
+    }
+}

@@ -1,0 +1,84 @@
+//! Tools, and the three forms in which models call them.
+
+mod parse;
+mod schema;
+
+pub(crate) use parse::NoCall;
+use serde_json::{Map, Value, json};
+
+#[derive(Clone, Debug, Default)]
+pub struct Tool {
+    pub name: String,
+    pub description: Option<String>,
+    /// A JSON schema for the arguments.
+    pub parameters: Option<Value>,
+}
+
+impl Tool {
+    /// As templates expect it.
+    pub(crate) fn json(&self) -> Value {
+        let mut function = json!({"name": self.name});
+        if let Some(description) = &self.description {
+            function["description"] = description.as_str().into();
+        }
+        if let Some(parameters) = &self.parameters {
+            function["parameters"] = parameters.clone();
+        }
+        json!({"type": "function", "function": function})
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct ToolCall {
+    pub name: String,
+    pub arguments: Map<String, Value>,
+}
+
+impl ToolCall {
+    pub(crate) fn json(&self) -> Value {
+        json!({"name": self.name, "arguments": self.arguments})
+    }
+}
+
+/// The calls that an answer may hold.
+#[derive(Clone, Debug)]
+pub struct Tools {
+    pub form: CallForm,
+    pub tools: Vec<Tool>,
+    /// The answer ends with its first call.
+    pub single_call: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum CallForm {
+    /// `<tool_call>{"name": "f", "arguments": {"x": 1}}</tool_call>`
+    Json,
+    /// `<tool_call><function=f><parameter=x>1</parameter></function></tool_call>`
+    Xml,
+    /// `<|tool_call|>[{"name": "f", "arguments": {"x": 1}}]`
+    List,
+}
+
+impl CallForm {
+    pub(crate) fn of_template(source: &str) -> Option<Self> {
+        let signs = [
+            (FUNCTION_OPEN, Self::Xml),
+            (Self::Json.opening(), Self::Json),
+            (Self::List.opening(), Self::List),
+        ];
+        signs.into_iter().find_map(|(sign, form)| source.contains(sign).then_some(form))
+    }
+
+    pub fn opening(self) -> &'static str {
+        match self {
+            Self::Json | Self::Xml => "<tool_call>",
+            Self::List => "<|tool_call|>",
+        }
+    }
+}
+
+const CALL_CLOSE: &str = "</tool_call>";
+const FUNCTION_OPEN: &str = "<function=";
+const FUNCTION_CLOSE: &str = "</function>";
+const PARAMETER_OPEN: &str = "<parameter=";
+const PARAMETER_CLOSE: &str = "</parameter>";

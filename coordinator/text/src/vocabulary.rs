@@ -1,0 +1,74 @@
+//! The `tokenizer.*` metadata of a GGUF file.
+
+use terrace_model::gguf::Gguf;
+
+use crate::Error;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum TokenKind {
+    /// Made by merges, and spelled in the byte-level alphabet.
+    Normal,
+    /// Marks the structure of a chat, and is no part of an answer's text.
+    Special,
+    /// Matched whole, but otherwise text: `<think>`.
+    Added,
+    /// Fills the vocabulary up to the size of the embedding matrix.
+    Padding,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Vocabulary<'a> {
+    pub pre_tokenizer: &'a str,
+    /// Whether text is put in NFC first. Older files leave it to the pre-tokenizer's name.
+    pub nfc: Option<bool>,
+    pub tokens: Vec<(&'a str, TokenKind)>,
+    /// Two tokens with a space between them, best first.
+    pub merges: Vec<&'a str>,
+    pub bos: Option<u32>,
+    pub add_bos: bool,
+    pub eos: Option<u32>,
+    /// Further tokens that end an answer.
+    pub end_of_turn: Vec<u32>,
+    pub chat_template: Option<&'a str>,
+}
+
+impl<'a> Vocabulary<'a> {
+    pub fn from_gguf(gguf: &'a Gguf) -> Result<Self, Error> {
+        let model: &str = gguf.require("tokenizer.ggml.model")?;
+        if model != "gpt2" {
+            return Err(Error::UnknownTokenizer(model.into()));
+        }
+        let texts: Vec<&str> = gguf.require("tokenizer.ggml.tokens")?;
+        let types: Vec<i32> = gguf.require("tokenizer.ggml.token_type")?;
+        if types.len() != texts.len() {
+            let counts = format!("it has {} tokens but {} token types", texts.len(), types.len());
+            return Err(Error::Vocabulary(counts));
+        }
+        let id = |name| gguf.get::<u32>(&format!("tokenizer.ggml.{name}_token_id"));
+        Ok(Self {
+            pre_tokenizer: gguf.require("tokenizer.ggml.pre")?,
+            nfc: gguf.get("tokenizer.ggml.normalizer.nfc")?,
+            tokens: texts.into_iter().zip(types).map(|(text, ty)| (text, kind(text, ty))).collect(),
+            merges: gguf.require("tokenizer.ggml.merges")?,
+            bos: id("bos")?,
+            add_bos: gguf.get("tokenizer.ggml.add_bos_token")?.unwrap_or(false),
+            eos: id("eos")?,
+            end_of_turn: id("eot")?.into_iter().chain(id("eom")?).collect(),
+            chat_template: gguf.get("tokenizer.chat_template")?,
+        })
+    }
+
+    pub(crate) fn text_of(&self, id: Option<u32>) -> Option<&'a str> {
+        Some(self.tokens.get(id? as usize)?.0)
+    }
+}
+
+/// From GGUF's token types. Older converters typed padding as user-defined.
+fn kind(text: &str, gguf_type: i32) -> TokenKind {
+    match gguf_type {
+        2 | 3 => TokenKind::Special,
+        4 if !text.starts_with("[PAD") => TokenKind::Added,
+        4 | 5 => TokenKind::Padding,
+        _ => TokenKind::Normal,
+    }
+}
