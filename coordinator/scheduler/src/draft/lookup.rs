@@ -137,8 +137,8 @@ mod tests {
         assert_eq!(drafted(lookup, 1, &[1, 2, 3, 4, 5, 9, 2, 3, 6, 1, 2, 3], 2), [4, 5]);
         assert_eq!(drafted(lookup, 2, &[2, 3, 4, 2, 3, 6, 2, 3], 1), [6]);
         assert_eq!(drafted(lookup, 3, &[7, 8, 7, 8], 5), [7, 8, 7, 8, 7]);
-        assert_eq!(drafted(lookup, 4, &[1, 2, 3, 1], 4), []);
-        assert_eq!(drafted(lookup, 5, &[1], 4), []);
+        assert!(drafted(lookup, 4, &[1, 2, 3, 1], 4).is_empty());
+        assert!(drafted(lookup, 5, &[1], 4).is_empty());
     }
 
     #[test]
@@ -147,7 +147,7 @@ mod tests {
         let mut tokens: Vec<u32> = (0..20).chain(0..5).collect();
         assert_eq!(drafted(lookup, 1, &tokens, 2), [5, 6]);
         tokens.extend([5, 99]);
-        assert_eq!(drafted(lookup, 1, &tokens, 2), []);
+        assert!(drafted(lookup, 1, &tokens, 2).is_empty());
         tokens.extend([7, 8]);
         assert_eq!(drafted(lookup, 1, &tokens, 2), [9, 10]);
     }

@@ -73,7 +73,8 @@ impl Planner {
         let has_streams = !(candidates.ready.is_empty() && candidates.awaiting.is_empty());
         let is_prefilling = pipeline.live_parts().any(|part| part.opening == Opening::Prefill);
         if has_streams && (is_prefilling || now_ns < self.streams_until_ns) {
-            candidates.prefills.clear();
+            // It is the streams' turn, but a few tokens hardly delay them.
+            candidates.prefills.retain(|(_, positions)| positions.len() <= self.settings.geometry.cpu_tokens);
         }
         let Some(starts) = self.starts(&candidates, requests) else { return Vec::new() };
         let mut parts = self.decode(starts, candidates.prefills.len(), requests);

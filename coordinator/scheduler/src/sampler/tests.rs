@@ -1,1 +1,171 @@
+use std::time::Instant;
 
+use super::*;
+
+/// Uneven, with no order, over about `spread` nats.
+fn row(vocab: usize, spread: f32) -> Vec<f32> {
+    (0..vocab as u64).map(|id| math::uniform([id, 0, 0]).powi(4) as f32 * spread - 3.0).collect()
+}
+
+fn ranked(logits: &[f32]) -> Vec<usize> {
+    let mut ids: Vec<_> = (0..logits.len()).collect();
+    ids.sort_by(|&a, &b| logits[b].total_cmp(&logits[a]));
+    ids
+}
+
+/// The distribution that `sampling` describes, by sorting, in f64.
+fn expected(logits: &[f32], sampling: &Sampling) -> Vec<f64> {
+    let mut ids = ranked(logits);
+    ids.truncate(if sampling.top_k == 0 { logits.len() } else { sampling.top_k });
+    let weight = |id: usize| f64::from((logits[id] - logits[ids[0]]) / sampling.temperature).exp();
+    let total: f64 = ids.iter().map(|&id| weight(id)).sum();
+    let (mut kept, mut mass) = (vec![0.0; logits.len()], 0.0);
+    for &id in &ids {
+        if mass > 0.0 && (mass >= total * f64::from(sampling.top_p) || weight(id) < sampling.min_p.into()) {
+            break;
+        }
+        kept[id] = weight(id);
+        mass += kept[id];
+    }
+    kept.iter().map(|weight| weight / mass).collect()
+}
+
+fn draws(logits: &[f32], sampling: Sampling, prompt: &[u32], count: usize) -> Vec<u32> {
+    let (mut sampler, scratch) = (Sampler::new(sampling, None, prompt), &mut Scratch::default());
+    (0..count).map(|position| sampler.sample(logits, position, scratch).unwrap()).collect()
+}
+
+#[test]
+fn draws_follow_the_distribution_that_sorting_gives() {
+    const DRAWS: usize = 40_000;
+    let cases = [(1.0, 0, 1.0, 0.0), (0.5, 0, 0.9, 0.0), (3.0, 0, 0.05, 0.0), (1.0, 7, 1.0, 0.0)];
+    let more = [
+        (2.0, 200, 0.5, 0.0),
+        (1.0, 0, 1.0, 0.3),
+        (1.0, 900, 0.8, 0.2),
+        (1.0, 0, 0.0, 0.0),
+        (1e-44, 0, 1.0, 0.0),
+    ];
+    for logits in [row(300, 7.0), row(300, 7.0).iter().map(|logit| logit.round()).collect()] {
+        for (temperature, top_k, top_p, min_p) in cases.into_iter().chain(more) {
+            let sampling = Sampling { temperature, top_k, top_p, min_p, ..Sampling::default() };
+            let mut counts = vec![0.0; logits.len()];
+            draws(&logits, sampling.clone(), &[], DRAWS).iter().for_each(|&id| counts[id as usize] += 1.0);
+            for (id, probability) in expected(&logits, &sampling).into_iter().enumerate() {
+                let mean = probability * DRAWS as f64;
+                let allowed = if mean == 0.0 { 0.0 } else { 5.0 * mean.sqrt() + 2.0 };
+                assert!(
+                    (counts[id] - mean).abs() <= allowed,
+                    "{sampling:?}: {id} came {} times, not {mean}",
+                    counts[id]
+                );
+            }
+        }
+    }
+}
+
+#[test]
+fn a_draw_depends_on_the_seed_and_the_position_alone() {
+    let logits = row(1000, 2.0);
+    let sampling = |seed| Sampling { temperature: 1.0, top_p: 0.5, seed, ..Sampling::default() };
+    let tokens = draws(&logits, sampling(1), &[], 20);
+    let alone = Sampler::new(sampling(1), None, &[]).sample(&logits, 13, &mut Scratch::default());
+    assert_eq!(alone, Ok(tokens[13]));
+    assert_ne!(tokens, draws(&logits, sampling(2), &[], 20));
+}
+
+#[test]
+fn logprobs_agree_with_f64_and_ties_go_to_the_lower_id() {
+    for vocab in [3, 129, 152_003] {
+        let logits: Vec<f32> = row(vocab, 120.0).iter().map(|logit| logit.round() / 4.0).collect();
+        let ln_total = logits.iter().map(|&logit| f64::from(logit).exp()).sum::<f64>().ln();
+        let logprobs = Scratch::default().logprobs(&logits, 1, 20);
+        let ids: Vec<_> = logprobs.top.iter().map(|&(id, _)| id as usize).collect();
+        assert_eq!(ids, ranked(&logits)[..vocab.min(20)]);
+        for (id, logprob) in logprobs.top.into_iter().chain([(1, logprobs.chosen)]) {
+            assert!((f64::from(logprob - logits[id as usize]) + ln_total).abs() < 1e-5, "{id}: {logprob}");
+        }
+    }
+}
+
+#[test]
+fn exp_is_accurate_and_vectors_give_the_scalar_bits() {
+    let scores: Vec<f32> = (0..4000).map(|step| step as f32 * -0.0199).collect();
+    let scalar: Vec<f32> = scores.iter().map(|&score| math::exp(std::hint::black_box(score))).collect();
+    for (&score, &weight) in scores.iter().zip(&scalar) {
+        assert!(
+            (f64::from(weight) / f64::from(score).exp() - 1.0).abs() < 5e-7,
+            "exp({score}) is not {weight}"
+        );
+    }
+    let total: f64 = scalar.chunks(math::BLOCK).map(|block| f64::from(math::sum(block))).sum();
+    assert_eq!(Weights::default().fill(&scores, 0.0, 1.0), total);
+    assert_eq!([0.0, -1e30, f32::NEG_INFINITY].map(math::exp), [1.0, 0.0, 0.0]);
+}
+
+#[test]
+fn penalties_and_bias_move_the_greedy_choice() {
+    let plain = Sampling::default;
+    let cases = [
+        (plain(), [0, 0, 0, 0]),
+        (Sampling { repetition_penalty: 2.0, ..plain() }, [1, 2, 0, 0]),
+        (Sampling { presence_penalty: 1.5, ..plain() }, [0, 1, 0, 0]),
+        (Sampling { frequency_penalty: 0.6, ..plain() }, [0, 0, 1, 0]),
+        (Sampling { logit_bias: vec![(3, 6.0)], ..plain() }, [3, 3, 3, 3]),
+    ];
+    for (sampling, tokens) in cases {
+        assert_eq!(draws(&[4.0, 3.0, 2.2, -1.0], sampling.clone(), &[0], 4), tokens, "{sampling:?}");
+    }
+    assert_eq!(draws(&[-1.0, -1.5], Sampling { repetition_penalty: 2.0, ..plain() }, &[0], 1), [1]);
+}
+
+/// Allows the ids from the last token's successor on.
+struct Rising(usize);
+
+impl Constraint for Rising {
+    fn mask(&mut self, logits: &mut [f32]) -> Result<(), Error> {
+        logits[..self.0].fill(f32::NEG_INFINITY);
+        Ok(())
+    }
+
+    fn accept(&mut self, token: u32) -> Result<(), Error> {
+        self.0 = token as usize + 1;
+        Ok(())
+    }
+}
+
+#[test]
+fn a_constraint_holds_until_it_allows_nothing() {
+    for (temperature, top_k) in [(0.0, 0), (1.0, 0), (1.0, 50)] {
+        let sampling = Sampling { temperature, top_k, ..Sampling::default() };
+        let mut sampler = Sampler::new(sampling, Some(Box::new(Rising(0))), &[]);
+        let (logits, scratch) = (row(500, 3.0), &mut Scratch::default());
+        let tokens: Vec<_> =
+            (0..=500).map_while(|position| sampler.sample(&logits, position, scratch).ok()).collect();
+        assert!(tokens.is_sorted_by(|a, b| a < b) && tokens.last() == Some(&499), "{tokens:?}");
+    }
+}
+
+#[test]
+#[ignore = "a benchmark: prints the time for a row"]
+fn time_a_row() {
+    let (logits, scratch) = (row(151_936, 20.0), &mut Scratch::default());
+    let time = |name: &str, work: &mut dyn FnMut(usize) -> u32| {
+        let mut times: Vec<_> = (0..501)
+            .map(|position| {
+                let began = Instant::now();
+                assert!((work(position) as usize) < logits.len());
+                began.elapsed()
+            })
+            .collect();
+        println!("{name}: {:?}", times.select_nth_unstable(250).1);
+    };
+    for (top_k, top_p) in [(40, 0.95), (0, 1.0), (0, 0.95)] {
+        let mut sampler =
+            Sampler::new(Sampling { temperature: 0.7, top_k, top_p, ..Sampling::default() }, None, &[]);
+        time(&format!("top-k {top_k}, top-p {top_p}"), &mut |at| {
+            sampler.sample(&logits, at, scratch).unwrap()
+        });
+    }
+    time("5 logprobs", &mut |_| scratch.logprobs(&logits, 0, 5).top[0].0);
+}

@@ -1,1 +1,49 @@
+//! The whole scheduler, against a toy model whose right answers are computed without it.
 
+mod faults;
+mod rig;
+mod sharing;
+mod speculation;
+mod toy;
+
+use rig::{Rig, settings};
+use terrace_engine::{Output, Request, Sampling};
+
+use crate::RequestId;
+
+fn greedy(seed: u64, prompt_tokens: usize, max_tokens: usize) -> Request {
+    Request { prompt: toy::text(seed, prompt_tokens), max_tokens, ..Request::default() }
+}
+
+fn sampled(seed: u64, prompt_tokens: usize, max_tokens: usize) -> Request {
+    let sampling = Sampling { temperature: 0.8, top_p: 0.95, seed, ..Sampling::default() };
+    Request { sampling, logprobs: Some(2), ..greedy(seed, prompt_tokens, max_tokens) }
+}
+
+impl Rig {
+    fn submit_all(&mut self, requests: impl IntoIterator<Item = Request>) -> Vec<RequestId> {
+        requests.into_iter().map(|request| self.submit(request)).collect()
+    }
+
+    /// Asserts that `id` got exactly what `request` gets alone. Returns its cached tokens.
+    fn assert_answered(&self, id: RequestId, request: Request) -> usize {
+        let mut outputs = self.outputs[&id].clone();
+        let Some(Output::Finished { cached_tokens, .. }) = outputs.last_mut() else {
+            panic!("{id:?} ended with {:?}", outputs.last())
+        };
+        let cached_tokens = std::mem::take(cached_tokens);
+        assert_eq!(outputs, toy::answer(request, settings(1).context_tokens), "{id:?}");
+        cached_tokens
+    }
+
+    /// Runs requests together to their ends, and checks their answers.
+    fn serve<const N: usize>(&mut self, requests: impl Fn() -> [Request; N]) {
+        let ids = self.submit_all(requests());
+        self.run();
+        ids.into_iter().zip(requests()).for_each(|(id, request)| _ = self.assert_answered(id, request));
+    }
+
+    fn window_sizes(&self) -> Vec<usize> {
+        self.records.iter().filter(|record| record.stage == 0).map(|record| record.tokens).collect()
+    }
+}

@@ -1,0 +1,301 @@
+//! Toy workers around a real scheduler. A seed picks the order in which things happen.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+
+use terrace_engine::{Output, Request, Status};
+use terrace_proto::worker::{Finished, Landed, Report, Window};
+use terrace_proto::{Geometry, Helper, NO_TOKEN, WorkerId};
+use terrace_residency::{Budget, Plan, Policy, Residency, Sizing, StageSizing};
+
+use super::toy::{self, Cache, NAN_TOKEN, POISON_TOKEN, VOCAB};
+use crate::{Action, Event, RequestId, Scheduler, Settings, WindowRecord};
+
+const EXPERTS: usize = 4;
+const BLOB_BYTES: u64 = 1024;
+/// The cpu-worker reads a blob in a microsecond, and a stage a third as fast.
+const CPU_EXPERT_NS: u64 = 1000;
+const LINK_BYTES_PER_SECOND: f64 = 1.024e9 / 3.0;
+
+pub fn settings(stages: usize) -> Settings {
+    let geometry = Geometry {
+        stages,
+        peers: 1,
+        layers: stages,
+        hidden: 32,
+        vocab: VOCAB,
+        experts: EXPERTS,
+        experts_used: 1,
+        window_tokens: 48,
+        cpu_tokens: 16,
+        output_rows: 12,
+    };
+    Settings::new(geometry, 512, 16, BLOB_BYTES)
+}
+
+struct Stage {
+    cache: Cache,
+    queue: VecDeque<Window>,
+    /// Run, and not yet seen by the scheduler.
+    reports: VecDeque<(Finished, Vec<f32>)>,
+    /// Of the window before; empty if it was aborted.
+    argmax: Vec<u32>,
+    aborts: [u64; 2],
+    /// For each parity, the window that the stage has not reported.
+    open: [Option<u64>; 2],
+}
+
+impl Stage {
+    fn new(pages: usize) -> Self {
+        let (queue, reports, argmax) = Default::default();
+        Self { cache: Cache::new(pages), queue, reports, argmax, aborts: [0; 2], open: [None; 2] }
+    }
+}
+
+#[derive(Clone, Copy)]
+enum Step {
+    Run(usize),
+    Report(usize),
+    Land,
+    Release,
+    Restart(WorkerId),
+}
+
+pub struct Rig {
+    pub scheduler: Scheduler,
+    pub outputs: BTreeMap<RequestId, Vec<Output>>,
+    /// As the first stage got them.
+    pub windows: Vec<Window>,
+    pub records: Vec<WindowRecord>,
+    /// Who crashes on `POISON_TOKEN`, and how often it has.
+    pub poisoned: WorkerId,
+    pub crashes: u32,
+    /// What a further token adds to a window's millisecond.
+    pub token_ns: u64,
+    settings: Settings,
+    stages: Vec<Stage>,
+    /// Spans, by window and number, that read a stale cell on some stage. They end in NaN.
+    spoiled: BTreeSet<(u64, usize)>,
+    rounds: VecDeque<(WorkerId, u32)>,
+    held: VecDeque<(usize, u64, Helper)>,
+    /// Workers that are lost (with whether by their own fault), or reaped (`None`).
+    away: BTreeMap<WorkerId, Option<bool>>,
+    random: u64,
+    now_ns: u64,
+}
+
+impl Rig {
+    pub fn new(settings: Settings, seed: u64) -> Self {
+        let stages = settings.geometry.stages;
+        let plan = Plan::new(&Sizing {
+            blob_bytes: vec![BLOB_BYTES; stages],
+            experts_per_layer: EXPERTS,
+            stages: (0..stages)
+                .map(|at| StageSizing { layers: at..at + 1, budget: Budget::Slots(1) })
+                .collect(),
+            peer: Some(Budget::Slots(1)),
+            ram_bytes: u64::MAX,
+            resident_ram: false,
+        });
+        let mut rig = Self {
+            scheduler: Scheduler::new(settings.clone(), Residency::new(&plan, Policy::default(), None)),
+            outputs: BTreeMap::new(),
+            windows: Vec::new(),
+            records: Vec::new(),
+            poisoned: WorkerId::Stage(0),
+            crashes: 0,
+            token_ns: 100_000,
+            stages: (0..stages).map(|_| Stage::new(settings.kv_pages)).collect(),
+            spoiled: BTreeSet::new(),
+            rounds: VecDeque::new(),
+            held: VecDeque::new(),
+            away: (0..stages + 2).map(|index| (WorkerId::from_index(index), None)).collect(),
+            random: seed,
+            now_ns: 0,
+            settings,
+        };
+        rig.run();
+        rig
+    }
+
+    pub fn below(&mut self, limit: usize) -> usize {
+        self.random = toy::mix(self.random, self.now_ns);
+        self.random as usize % limit
+    }
+
+    pub fn submit(&mut self, request: Request) -> RequestId {
+        let id = self.scheduler.submit(request).unwrap();
+        self.outputs.insert(id, Vec::new());
+        self.act();
+        id
+    }
+
+    pub fn handle(&mut self, event: Event<'_>) {
+        self.scheduler.handle(self.now_ns, event);
+        self.act();
+    }
+
+    pub fn kill(&mut self, worker: WorkerId, by_itself: bool) {
+        if self.away.contains_key(&worker) {
+            return;
+        }
+        self.away.insert(worker, Some(by_itself));
+        self.rounds.retain(|&(owner, _)| owner != worker);
+        if worker == WorkerId::Peer {
+            self.held.retain(|&(.., helper)| helper != Helper::Peer);
+        }
+        self.handle(Event::Lost(worker));
+    }
+
+    pub fn status(&self) -> Status {
+        let mut status = Status::default();
+        self.scheduler.fill_status(&mut status);
+        status
+    }
+
+    pub fn run(&mut self) {
+        while self.step() {}
+    }
+
+    pub fn run_until(&mut self, is_reached: impl Fn(&Self) -> bool) {
+        while !is_reached(self) {
+            assert!(self.step(), "nothing is left to happen");
+        }
+    }
+
+    /// Lets one thing happen. False if nothing can.
+    pub fn step(&mut self) -> bool {
+        let mut steps: Vec<_> = self.away.keys().map(|&worker| Step::Restart(worker)).collect();
+        for (index, stage) in self.stages.iter().enumerate() {
+            let is_there = !self.away.contains_key(&WorkerId::Stage(index));
+            steps.extend((is_there && !stage.queue.is_empty()).then_some(Step::Run(index)));
+            steps.extend(stage.reports.front().map(|_| Step::Report(index)));
+        }
+        steps.extend(self.rounds.front().map(|_| Step::Land));
+        let can_answer = |(.., helper): &&(usize, u64, Helper)| !self.away.contains_key(&helper.worker());
+        steps.extend(self.held.front().filter(can_answer).map(|_| Step::Release));
+        if steps.is_empty() {
+            return false;
+        }
+        self.now_ns += 1;
+        match steps[self.below(steps.len())] {
+            Step::Run(stage) => self.run_window(stage),
+            Step::Report(stage) => {
+                let (finished, logits) = self.stages[stage].reports.pop_front().unwrap();
+                self.stages[stage].open[finished.window as usize % 2] = None;
+                self.handle(Event::Finished { stage, finished, logits: &logits });
+            }
+            Step::Land => {
+                let (worker, round) = self.rounds.pop_front().unwrap();
+                self.handle(Event::Landed { worker, landed: Landed { round, signal: 0 } });
+            }
+            Step::Release => {
+                let (stage, window, helper) = self.held.pop_front().unwrap();
+                self.handle(Event::Released { stage, window, helper });
+            }
+            Step::Restart(worker) => self.restart(worker),
+        }
+        true
+    }
+
+    fn restart(&mut self, worker: WorkerId) {
+        let Some(by_itself) = self.away.remove(&worker).unwrap() else {
+            return self.handle(Event::Ready { worker, pull_bytes_per_second: LINK_BYTES_PER_SECOND });
+        };
+        self.away.insert(worker, None);
+        self.held.retain(|(.., helper)| helper.worker() != worker);
+        if let WorkerId::Stage(stage) = worker {
+            self.stages[stage] = Stage::new(self.settings.kv_pages);
+        }
+        self.handle(Event::Reaped { worker, by_itself });
+    }
+
+    fn act(&mut self) {
+        while let Some(action) = self.scheduler.poll_action() {
+            match action {
+                Action::Window { stage, window } => {
+                    self.check(stage, &window);
+                    self.windows.extend((stage == 0).then(|| window.clone()));
+                    self.stages[stage].open[window.id as usize % 2] = Some(window.id);
+                    self.stages[stage].queue.push_back(window);
+                }
+                Action::Round { worker, round } => self.rounds.push_back((worker, round.id)),
+                Action::Abort { stage, window } => self.stages[stage].aborts[window as usize % 2] = window,
+                Action::AwaitRelease { stage, window, helper } => {
+                    self.held.push_back((stage, window, helper))
+                }
+                Action::Output { request, output } => self.outputs.get_mut(&request).unwrap().push(output),
+                Action::Record(record) => self.records.push(record),
+            }
+        }
+    }
+
+    /// The rules of `worker.proto`.
+    fn check(&self, stage: usize, window: &Window) {
+        let geometry = &self.settings.geometry;
+        assert!(window.spans.iter().map(|span| span.tokens.len()).sum::<usize>() <= geometry.window_tokens);
+        assert!(window.spans.iter().map(|span| span.outputs as usize).sum::<usize>() <= geometry.output_rows);
+        for span in &window.spans {
+            assert!(span.position as usize + span.tokens.len() <= self.settings.context_tokens);
+            assert!(span.follows_row.is_none() || geometry.stages == 1);
+        }
+        assert!(stage > 0 || self.windows.last().is_none_or(|last| last.id < window.id));
+        assert!(self.stages.iter().all(|stage| stage.open[window.id as usize % 2].is_none()));
+        assert!(self.held.iter().all(|(_, held, _)| held % 2 != window.id % 2), "a helper has the mailbox");
+        assert!(self.away.keys().all(|&worker| worker == WorkerId::Peer && !window.use_peer) || stage > 0);
+    }
+
+    fn run_window(&mut self, index: usize) {
+        let finishes_anyway = self.below(4) == 0;
+        let stage = &mut self.stages[index];
+        let mut window = stage.queue.pop_front().unwrap();
+        let is_given_up = stage.aborts[window.id as usize % 2] >= window.id;
+        let mut aborted = is_given_up && !finishes_anyway;
+        for span in &mut window.spans {
+            if let Some(row) = span.follows_row {
+                span.tokens[0] = stage.argmax.get(row as usize).copied().unwrap_or(NO_TOKEN);
+                aborted |= span.tokens[0] == NO_TOKEN;
+            }
+        }
+        let tokens: Vec<u32> = window.spans.iter().flat_map(|span| span.tokens.clone()).collect();
+        if tokens.contains(&POISON_TOKEN) && !is_given_up {
+            stage.queue.push_front(window);
+            self.crashes += 1;
+            return self.kill(self.poisoned, true);
+        }
+        let (mut argmax, mut logits) = (Vec::new(), Vec::new());
+        for (number, span) in window.spans.iter().enumerate() {
+            let is_sound = !aborted && !self.spoiled.contains(&(window.id, number));
+            let sequence = stage.cache.run(span).filter(|_| is_sound);
+            if sequence.is_none() {
+                stage.cache.spoil(span);
+                self.spoiled.insert((window.id, number));
+            }
+            for back in (0..span.outputs as usize).rev().filter(|_| !aborted) {
+                let row = toy::logits(sequence.as_ref().map_or(&[NAN_TOKEN], |all| &all[..all.len() - back]));
+                argmax.push(toy::argmax(&row));
+                logits.extend(if span.logits { row } else { vec![f32::NAN; VOCAB] });
+            }
+        }
+        stage.argmax.clone_from(&argmax);
+        let started_ns = self.now_ns;
+        self.now_ns += 1_000_000 + self.token_ns * (tokens.len() as u64 - 1);
+        let report = Report {
+            hits: tokens.len() as u32,
+            cpu_experts: 2,
+            cpu_busy_ns: 2 * CPU_EXPERT_NS,
+            started_ns,
+            finished_ns: self.now_ns,
+            ..Report::default()
+        };
+        let used_experts = vec![(index * EXPERTS + window.id as usize / 8 % EXPERTS) as u32];
+        let finished = Finished {
+            window: window.id,
+            aborted,
+            argmax,
+            used_experts,
+            use_counts: vec![1],
+            report: Some(report),
+        };
+        stage.reports.push_back((finished, logits));
+    }
+}

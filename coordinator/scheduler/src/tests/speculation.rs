@@ -1,0 +1,93 @@
+//! Drafts, windows queued ahead, and pipelining.
+
+use terrace_engine::Request;
+
+use super::{Rig, greedy, sampled, settings, toy};
+use crate::Settings;
+
+/// A text that begins to repeat itself, which the toy model mostly goes on with.
+fn copying(request: Request) -> Request {
+    Request { prompt: [toy::text(9, 150), toy::text(9, 10)].concat(), ..request }
+}
+
+#[test]
+fn drafts_change_the_number_of_windows_and_nothing_else() {
+    for request in [greedy, sampled] {
+        let totals = [1, 2, 4, 8].map(|spec_tokens| {
+            let mut rig = Rig::new(Settings { spec_tokens, spec_min_p: 0.0, ..settings(1) }, 1);
+            rig.serve(|| [copying(request(1, 0, 200))]);
+            let windows = rig.status().windows;
+            assert!(spec_tokens == 1 || (0 < windows.accepted && windows.accepted < windows.drafted));
+            assert_eq!(rig.records.iter().map(|record| record.drafted + 1).max(), Some(spec_tokens));
+            windows.total
+        });
+        assert!(totals.is_sorted_by(|a, b| a > b), "{totals:?}");
+    }
+}
+
+#[test]
+fn nothing_is_drafted_below_the_least_probability_or_at_too_high_a_cost() {
+    let drafted = |spec_min_p, token_ns| {
+        let mut rig = Rig::new(Settings { spec_min_p, ..settings(1) }, 1);
+        rig.token_ns = token_ns;
+        rig.serve(|| [copying(sampled(1, 0, 300))]);
+        rig.status().windows.drafted
+    };
+    let (cheap, dear) = (drafted(0.3, 50_000), drafted(0.3, 1_000_000));
+    assert!(cheap > 200 && dear < cheap / 4, "{cheap} {dear}");
+    assert_eq!(drafted(1.0, 50_000), 0);
+}
+
+#[test]
+fn greedy_windows_are_queued_ahead_until_there_is_a_draft() {
+    let followers = |spec_tokens, requests: fn() -> [Request; 2]| {
+        let mut rig = Rig::new(Settings { spec_tokens, ..settings(1) }, 1);
+        rig.serve(requests);
+        assert_eq!(rig.status().windows.pipelined, 0);
+        let follows = rig.windows.iter().flat_map(|window| &window.spans).filter_map(|span| span.follows_row);
+        (follows.count(), rig.status().windows.accepted)
+    };
+    assert_eq!(
+        followers(1, || [greedy(1, 5, 50), Request { logprobs: Some(1), ..greedy(2, 5, 50) }]),
+        (98, 0)
+    );
+    assert_eq!(followers(1, || [sampled(1, 5, 50), greedy(2, 5, 40)]), (0, 0));
+    let (follows, accepted) = followers(8, || [copying(greedy(1, 0, 200)), greedy(2, 5, 0)]);
+    assert!(follows > 0 && accepted > follows as u64, "{follows} {accepted}");
+}
+
+#[test]
+fn guesses_right_and_wrong_leave_the_answer_alone() {
+    for (stages, spec_tokens, request) in
+        [(2, 1, greedy as fn(_, _, _) -> _), (2, 4, sampled), (3, 4, greedy)]
+    {
+        let [honest, spoiled, always_spoiled] = [0, 2, 1].map(|wrong_guess_every| {
+            let settings =
+                Settings { spec_tokens, wrong_guess_every, pipeline_theta: 0.0, ..settings(stages) };
+            let mut rig = Rig::new(settings, 1);
+            rig.serve(|| [copying(request(1, 0, 200))]);
+            let windows = rig.status().windows;
+            assert!(windows.rolled_back > 0 && windows.aborted >= windows.rolled_back, "{windows:?}");
+            windows.rolled_back as f64 / windows.pipelined as f64
+        });
+        assert!(honest < spoiled && spoiled < always_spoiled, "{honest} {spoiled} {always_spoiled}");
+    }
+}
+
+#[test]
+fn without_a_likely_guess_only_prefill_overlaps() {
+    for (pipeline_windows, pipeline_theta) in [(1, 0.0), (2, 1.0)] {
+        let mut rig = Rig::new(Settings { pipeline_windows, pipeline_theta, ..settings(2) }, 1);
+        rig.serve(|| [copying(greedy(1, 0, 50))]);
+        let ahead: Vec<_> = rig.records.iter().filter(|record| record.ahead).collect();
+        assert!(!ahead.is_empty() && ahead.iter().all(|record| record.prefill_tokens > 0));
+    }
+}
+
+#[test]
+fn another_request_fills_the_pipeline_without_a_guess() {
+    let mut rig = Rig::new(Settings { spec_tokens: 1, pipeline_theta: 1.0, ..settings(2) }, 1);
+    rig.serve(|| [greedy(1, 5, 50), sampled(2, 5, 50)]);
+    let windows = rig.status().windows;
+    assert_eq!((windows.total, windows.pipelined, windows.rolled_back), (100, 99, 0));
+}
