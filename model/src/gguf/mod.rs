@@ -21,6 +21,14 @@ use crate::{Error, Problem, Result};
 const MAGIC: &[u8] = b"GGUF";
 const DEFAULT_ALIGNMENT: usize = 32;
 
+/// The values of `tokenizer.ggml.token_type`.
+pub mod token_type {
+    pub const NORMAL: i32 = 1;
+    pub const CONTROL: i32 = 3;
+    pub const USER_DEFINED: i32 = 4;
+    pub const UNUSED: i32 = 5;
+}
+
 /// A tensor of a type that the kernels know, lying wholly within its file.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Tensor {

@@ -12,7 +12,7 @@ impl<'a> ShardName<'a> {
     pub fn parse(name: &'a str) -> Option<Self> {
         let (rest, count) = name.strip_suffix(".gguf")?.rsplit_once("-of-")?;
         let (stem, number) = rest.rsplit_once('-')?;
-        let shard = Self { stem, number: number.parse().ok()?, count: count.parse().ok()? };
+        let shard = Self { stem, number: number.parse().ok()?, count: count.parse::<u16>().ok()?.into() };
         ((1..=shard.count).contains(&shard.number) && shard.sibling(shard.number) == name).then_some(shard)
     }
 

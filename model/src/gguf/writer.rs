@@ -82,6 +82,28 @@ impl Header {
         self.metadata.push((key.to_owned(), encoded));
     }
 
+    /// Names the architecture, and sets keys under its prefix.
+    pub fn set_architecture(&mut self, name: &str, sizes: &[(&str, u32)], floats: &[(&str, f32)]) {
+        self.set("general.architecture", name);
+        sizes.iter().for_each(|&(key, size)| self.set(&format!("{name}.{key}"), size));
+        floats.iter().for_each(|&(key, float)| self.set(&format!("{name}.{key}"), float));
+    }
+
+    /// Sets a byte-level BPE vocabulary. `types` has a [`token_type`](super::token_type) for each token.
+    pub fn set_bpe(
+        &mut self,
+        pre_tokenizer: &str,
+        tokens: Vec<String>,
+        types: Vec<i32>,
+        merges: Vec<String>,
+    ) {
+        self.set("tokenizer.ggml.model", "gpt2");
+        self.set("tokenizer.ggml.pre", pre_tokenizer);
+        self.set("tokenizer.ggml.tokens", tokens);
+        self.set("tokenizer.ggml.token_type", types);
+        self.set("tokenizer.ggml.merges", merges);
+    }
+
     /// Announces the next tensor. `dims` has the outermost first, so that the last is a row's length.
     pub fn add_tensor(&mut self, name: &str, ty: TensorType, dims: &[usize]) {
         let (&cols, outer) = dims.split_last().expect("a tensor has a dimension");
@@ -93,6 +115,11 @@ impl Header {
         let bytes = Shape { ty, rows: outer.iter().product(), cols }.bytes();
         self.tensor_bytes.push(bytes);
         self.data_bytes += bytes.next_multiple_of(DEFAULT_ALIGNMENT);
+    }
+
+    /// Of the tensors announced so far.
+    pub fn data_bytes(&self) -> usize {
+        self.data_bytes
     }
 
     /// Writes the header. The tensors' bytes go to the returned writer, in the order of their announcement.

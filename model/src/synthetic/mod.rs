@@ -67,7 +67,7 @@ struct Planned {
 }
 
 impl Synthetic {
-    /// A model of 9 MB. Change its fields for another.
+    /// A model of 8 MB. Change its fields for another.
     pub fn new(architecture: Architecture) -> Self {
         Self {
             architecture,
@@ -109,10 +109,7 @@ impl Synthetic {
             Architecture::GraniteMoe => ("granitemoe", "feed_forward_length"),
             Architecture::Qwen3Moe => ("qwen3moe", "expert_feed_forward_length"),
         };
-        let mut header = Header::default();
-        header.set("general.architecture", architecture);
-        header.set("general.name", format!("synthetic-{architecture}"));
-        for (key, size) in [
+        let sizes = [
             ("block_count", self.layers),
             ("context_length", self.context_tokens),
             ("embedding_length", self.hidden),
@@ -123,9 +120,7 @@ impl Synthetic {
             ("attention.head_count_kv", self.kv_heads),
             ("attention.key_length", self.head_size),
             ("attention.value_length", self.head_size),
-        ] {
-            header.set(&format!("{architecture}.{key}"), size as u32);
-        }
+        ];
         let mut floats = vec![("rope.freq_base", 50_000.0), ("attention.layer_norm_rms_epsilon", 1e-6)];
         if self.architecture == Architecture::GraniteMoe {
             floats.extend([
@@ -135,7 +130,9 @@ impl Synthetic {
                 ("logit_scale", 1.5),
             ]);
         }
-        floats.into_iter().for_each(|(key, value)| header.set(&format!("{architecture}.{key}"), value));
+        let mut header = Header::default();
+        header.set_architecture(architecture, &sizes.map(|(key, size)| (key, size as u32)), &floats);
+        header.set("general.name", format!("synthetic-{architecture}"));
         vocabulary::add_to(&mut header);
         header
     }

@@ -1,6 +1,7 @@
 //! A small byte-level BPE vocabulary with a ChatML template.
 
 use crate::gguf::Header;
+use crate::gguf::token_type::{CONTROL, NORMAL};
 
 /// Not a multiple of a tile's rows, like many real vocabularies.
 pub const VOCAB: usize = 515;
@@ -9,9 +10,6 @@ const SPECIALS: [&str; 3] = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"];
 const CHAT_TEMPLATE: &str = "{% for message in messages %}<|im_start|>{{ message.role }}\n\
     {{ message.content }}<|im_end|>\n{% endfor %}\
     {% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}";
-
-const NORMAL: i32 = 1;
-const CONTROL: i32 = 3;
 
 /// Token `n` is byte `n` for the first 256; pairs of letters follow.
 pub(super) fn add_to(header: &mut Header) {
@@ -28,11 +26,7 @@ pub(super) fn add_to(header: &mut Header) {
         bytes.map(String::from).chain(pairs.iter().map(String::from_iter)).chain(SPECIALS.map(String::from));
     let merges = pairs.iter().map(|[left, right]| format!("{left} {right}"));
     let types = (0..VOCAB).map(|token| if token < ordinary { NORMAL } else { CONTROL });
-    header.set("tokenizer.ggml.model", "gpt2");
-    header.set("tokenizer.ggml.pre", "qwen2");
-    header.set("tokenizer.ggml.tokens", tokens.collect::<Vec<_>>());
-    header.set("tokenizer.ggml.token_type", types.collect::<Vec<_>>());
-    header.set("tokenizer.ggml.merges", merges.collect::<Vec<_>>());
+    header.set_bpe("qwen2", tokens.collect(), types.collect(), merges.collect());
     header.set("tokenizer.ggml.bos_token_id", ordinary as u32);
     header.set("tokenizer.ggml.eos_token_id", VOCAB as u32 - 1);
     header.set("tokenizer.ggml.add_bos_token", false);
