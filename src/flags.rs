@@ -1,0 +1,252 @@
+//! The flags that set up the engine. Each is declared here alone, for the command line, the configuration file,
+//! the man page and the completions. The defaults are the supervisor's.
+
+use std::path::PathBuf;
+use std::sync::LazyLock;
+
+use anyhow::Result;
+use clap::{Arg, ArgAction, Args, ValueHint};
+use terrace_supervisor::{
+    Adapt, AdaptSignal, Bytes, CacheSize, Device, Kv, PcieFrac, Settings, Simd, TestSettings,
+};
+
+use crate::directories::Directories;
+
+/// Stands for "no file" where a flag takes one.
+pub const OFF: &str = "off";
+
+static DEFAULT: LazyLock<Settings> = LazyLock::new(Settings::default);
+
+#[derive(Args, Debug)]
+pub struct EngineFlags {
+    /// A GGUF file, a safetensors folder, or a Hugging Face repository as OWNER/REPO[:QUANT]
+    ///
+    /// A repository is downloaded once, and a safetensors checkpoint converted once to Q8_0, into the cache
+    /// directory.
+    #[arg(long, short, value_name = "PATH|REPO", value_hint = ValueHint::AnyPath, help_heading = "Model",
+        default_value = terrace_fetch::DEFAULT_MODEL, value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    pub model: String,
+
+    /// The most tokens in a prompt and its answer together [default: the model's own, up to 8192]
+    #[arg(long, value_name = "TOKENS", help_heading = "Model")]
+    max_context: Option<usize>,
+
+    /// How the KV cache is stored: f16, or f32 for comparing with references
+    #[arg(long, value_name = "TYPE", help_heading = "Model", default_value_t = DEFAULT.kv)]
+    kv: Kv,
+
+    /// The most requests that run at once
+    #[arg(long, value_name = "N", help_heading = "Model", default_value_t = DEFAULT.parallel)]
+    parallel: usize,
+
+    /// The most requests that wait for a place; more are refused
+    #[arg(long, value_name = "N", help_heading = "Model", default_value_t = DEFAULT.max_queue)]
+    max_queue: usize,
+
+    #[command(flatten)]
+    devices: DeviceFlags,
+    #[command(flatten)]
+    adapt: AdaptFlags,
+    #[command(flatten)]
+    windows: WindowFlags,
+    #[command(flatten)]
+    pub directories: Directories,
+    #[command(flatten)]
+    test: TestFlags,
+}
+
+#[derive(Args, Debug)]
+#[command(next_help_heading = "Devices")]
+struct DeviceFlags {
+    /// Where the trunk runs: auto, host (the CPU), or a card's number; a list makes a layer split
+    ///
+    /// auto takes the first card. If there is no usable one, it says why and takes host.
+    #[arg(long, value_name = "DEVICE,...", value_parser = list::<Device>, default_value = "auto")]
+    device: List<Device>,
+
+    /// The first layer of each stage after the first [default: by memory]
+    #[arg(long, value_name = "LAYER,...", value_parser = list::<usize>)]
+    layer_split: Option<List<usize>>,
+
+    /// A further device that holds only experts: host, or a card's number
+    #[arg(long, value_name = "DEVICE")]
+    peer_device: Option<Device>,
+
+    /// The experts on each stage's device: auto, a share (25%), a size (4GiB), or a number of slots (8000)
+    ///
+    /// auto fills the VRAM that is left after the trunk, the KV cache and the reserve.
+    #[arg(long, value_name = "SIZE", default_value_t = DEFAULT.expert_cache)]
+    expert_cache: CacheSize,
+
+    /// The experts on the peer, written as for --expert-cache
+    #[arg(long, value_name = "SIZE", default_value_t = DEFAULT.peer_cache)]
+    peer_cache: CacheSize,
+
+    /// The VRAM that an automatic cache leaves free on each card
+    #[arg(long, value_name = "MIB", default_value_t = DEFAULT.vram_reserve_mib)]
+    vram_reserve_mib: u64,
+
+    /// The threads of each worker that computes on the CPU [default: the cores, shared out]
+    #[arg(long, value_name = "N")]
+    threads: Option<usize>,
+
+    /// A worker that holds up a window for this long without progress is replaced
+    #[arg(long, value_name = "MS", default_value_t = DEFAULT.hang_timeout_ms)]
+    hang_timeout_ms: u64,
+}
+
+#[derive(Args, Debug)]
+#[command(next_help_heading = "Moving experts")]
+struct AdaptFlags {
+    /// When experts are swapped: overlap (beside the next window), blocking (between windows), or off
+    #[arg(long, value_name = "MODE", default_value_t = DEFAULT.adapt)]
+    adapt: Adapt,
+
+    /// The windows from one round of swaps to the next
+    #[arg(long, value_name = "WINDOWS", default_value_t = DEFAULT.adapt_every)]
+    adapt_every: u32,
+
+    /// The most swaps in a round
+    #[arg(long, value_name = "N", default_value_t = DEFAULT.adapt_swaps)]
+    adapt_swaps: usize,
+
+    /// How far an expert's decayed use count must exceed that of the one it replaces
+    #[arg(long, value_name = "GAIN", default_value_t = DEFAULT.adapt_min_gain)]
+    adapt_min_gain: f32,
+
+    /// A layer waits for its own copies, which makes hit counts repeatable
+    #[arg(long, switch())]
+    adapt_wait: bool,
+
+    /// How a card says that copies have landed: auto (probe at start-up), stream, or host (a host function)
+    #[arg(long, value_name = "SIGNAL", default_value_t = DEFAULT.adapt_signal)]
+    adapt_signal: AdaptSignal,
+
+    /// Where the learned ranking of experts is kept for the next start, or off [default: in the state directory]
+    #[arg(long, value_name = "FILE", value_hint = ValueHint::FilePath)]
+    expert_profile: Option<PathBuf>,
+
+    /// The share of the misses that a card reads over its link: 0 to 1, or auto to balance it against the CPU
+    #[arg(long, value_name = "SHARE", default_value_t = DEFAULT.pcie_frac)]
+    pcie_frac: PcieFrac,
+
+    /// Keep in RAM only the experts that no card holds; chosen by itself when RAM is short
+    #[arg(long, switch())]
+    resident_ram: bool,
+}
+
+#[derive(Args, Debug)]
+#[command(next_help_heading = "Speculation")]
+struct WindowFlags {
+    /// The most tokens of a request in a window, drafts included; 1 turns drafting off
+    #[arg(long, value_name = "TOKENS", default_value_t = DEFAULT.spec)]
+    spec: usize,
+
+    /// A draft is cut where its probability falls below this
+    #[arg(long, value_name = "P", default_value_t = DEFAULT.spec_min_p)]
+    spec_min_p: f32,
+
+    /// The windows in flight at once: 1 or 2
+    #[arg(long, value_name = "N", default_value_t = DEFAULT.pipeline_windows)]
+    pipeline_windows: usize,
+
+    /// A window starts on a guess only if the guess is at least this likely
+    #[arg(long, value_name = "P", default_value_t = DEFAULT.pipeline_theta)]
+    pipeline_theta: f32,
+}
+
+// `TestSettings` says what each does.
+#[derive(Args, Debug)]
+struct TestFlags {
+    #[arg(long, hide = true, default_value_t = DEFAULT.test.simd)]
+    simd: Simd,
+    #[arg(long, hide = true)]
+    prefill_chunk: Option<usize>,
+    #[arg(long, hide = true)]
+    stream_above: Option<usize>,
+    #[arg(long, hide = true)]
+    lose_signal: Option<u32>,
+    #[arg(long, hide = true)]
+    wrong_guess_every: Option<u32>,
+    #[arg(long, hide = true)]
+    ram_limit: Option<Bytes>,
+    #[arg(long, hide = true)]
+    fault_on_token: Option<u32>,
+}
+
+impl EngineFlags {
+    /// Everything but the model's path, which may take a download to learn.
+    pub fn settings(&self) -> Result<Settings> {
+        let Self { devices, adapt, windows, test, .. } = self;
+        let keeps_profile = adapt.expert_profile.as_ref().is_none_or(|file| file != OFF);
+        let settings = Settings {
+            model: PathBuf::new(),
+            state_dir: self.directories.state().filter(|_| keeps_profile),
+            cache_dir: self.directories.cache()?,
+            devices: devices.device.0.clone(),
+            layer_split: devices.layer_split.clone().map_or_else(Vec::new, |layers| layers.0),
+            peer_device: devices.peer_device,
+            expert_cache: devices.expert_cache,
+            peer_cache: devices.peer_cache,
+            vram_reserve_mib: devices.vram_reserve_mib,
+            threads: devices.threads,
+            max_context: self.max_context,
+            kv: self.kv,
+            parallel: self.parallel,
+            max_queue: self.max_queue,
+            adapt: adapt.adapt,
+            adapt_every: adapt.adapt_every,
+            adapt_swaps: adapt.adapt_swaps,
+            adapt_min_gain: adapt.adapt_min_gain,
+            adapt_wait: adapt.adapt_wait,
+            adapt_signal: adapt.adapt_signal,
+            expert_profile: adapt.expert_profile.clone().filter(|_| keeps_profile),
+            pcie_frac: adapt.pcie_frac,
+            resident_ram: adapt.resident_ram,
+            spec: windows.spec,
+            spec_min_p: windows.spec_min_p,
+            pipeline_windows: windows.pipeline_windows,
+            pipeline_theta: windows.pipeline_theta,
+            hang_timeout_ms: devices.hang_timeout_ms,
+            test: TestSettings {
+                simd: test.simd,
+                prefill_chunk: test.prefill_chunk,
+                stream_above: test.stream_above,
+                lose_signal: test.lose_signal,
+                wrong_guess_every: test.wrong_guess_every,
+                ram_limit: test.ram_limit,
+                fault_on_token: test.fault_on_token,
+            },
+        };
+        settings.check()?;
+        Ok(settings)
+    }
+}
+
+/// Values between commas. As one value, a later list replaces an earlier one instead of adding to it.
+#[derive(Clone, Debug)]
+struct List<T>(Vec<T>);
+
+fn list<T: std::str::FromStr>(text: &str) -> Result<List<T>, T::Err> {
+    text.split(',').map(|item| item.trim().parse()).collect::<Result<_, _>>().map(List)
+}
+
+trait Switch {
+    /// On when named. `--flag=false` turns off what the configuration file turned on.
+    fn switch(self) -> Self;
+}
+
+impl Switch for Arg {
+    fn switch(self) -> Self {
+        self.action(ArgAction::Set)
+            .value_parser(clap::builder::BoolishValueParser::new())
+            .value_name("BOOL")
+            .required(false)
+            .num_args(0..=1)
+            .require_equals(true)
+            .default_value("false")
+            .default_missing_value("true")
+            .hide_default_value(true)
+            .hide_possible_values(true)
+    }
+}

@@ -1,0 +1,61 @@
+//! A model and its workers, from the flags to the last reaped process.
+
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+use terrace_api::Service;
+use terrace_model::Model;
+use terrace_supervisor::{Settings, Supervisor};
+use terrace_text::Text;
+
+use crate::flags::EngineFlags;
+use crate::signals::Signals;
+
+pub struct Session {
+    pub supervisor: Arc<Supervisor>,
+    pub service: Service,
+    pub name: String,
+}
+
+impl Session {
+    /// Fetches and opens the model, and sets the workers loading. The caller must stop the supervisor. Until
+    /// this returns there is no worker, so it may be dropped.
+    pub async fn start(source: &str, mut settings: Settings) -> Result<Self> {
+        let (name, source, cache_dir) = (model_name(source), source.to_owned(), settings.cache_dir.clone());
+        let open = move || {
+            let path = terrace_fetch::resolve(&source, &cache_dir)?;
+            let model = Model::open(&path)?;
+            let text = Text::from_gguf(model.gguf())?;
+            anyhow::Ok((path, Arc::new(model), text))
+        };
+        let (path, model, text) = tokio::task::spawn_blocking(open).await??;
+        settings.model = path;
+        let supervisor = Supervisor::start(settings, model)?;
+        let service = Service::new(supervisor.clone(), text, name.clone());
+        Ok(Self { supervisor, service, name })
+    }
+
+    /// Runs `work` once the workers are ready, and stops them however it ends.
+    pub async fn scope(
+        flags: &EngineFlags,
+        work: impl AsyncFnOnce(&Self, &mut Signals) -> Result<()>,
+    ) -> Result<()> {
+        let mut signals = Signals::catch()?;
+        let session = signals.interrupt(Self::start(&flags.model, flags.settings()?)).await?;
+        let outcome = match signals.interrupt(session.supervisor.ready()).await {
+            Ok(()) => work(&session, &mut signals).await,
+            failure => failure,
+        };
+        // If the engine gave up, its reason explains the work's failure too.
+        session.supervisor.stop(Duration::ZERO).await.and(outcome)
+    }
+}
+
+/// What clients call the model: a repository as it was typed, a file without its folder and extension.
+fn model_name(source: &str) -> String {
+    let path = Path::new(source);
+    let local = path.exists().then(|| if path.is_dir() { path.file_name() } else { path.file_stem() });
+    local.flatten().map_or_else(|| source.to_owned(), |name| name.to_string_lossy().into_owned())
+}
