@@ -58,6 +58,14 @@ pub struct Setup {
     pub simd: String,
 }
 
+impl Setup {
+    /// Panics on the peer.
+    pub fn stage(&self) -> usize {
+        let WorkerId::Stage(stage) = self.worker else { panic!("{} is not a stage", self.worker) };
+        stage
+    }
+}
+
 #[derive(Clone, Copy, Debug)]
 pub struct Transfer {
     pub to: Address,
@@ -113,6 +121,9 @@ pub struct Attention {
 
 /// Banks in the staging area, which a long prompt's missing experts stream through.
 pub const BANKS: usize = 4;
+
+/// The most batches in a layer.
+pub const MAX_BATCHES: usize = terrace_cuda::args::MAX_BATCHES;
 
 /// A batch of streamed experts: its number in the layer, from 1, and the bank that it was fetched to.
 #[derive(Clone, Copy, Debug)]
@@ -174,7 +185,7 @@ pub struct Entry {
 }
 
 /// How long a router waits for a copy before it makes the expert a miss.
-pub const COPY_PATIENCE: Duration = Duration::from_secs(2);
+pub const COPY_PATIENCE: Duration = Duration::from_secs(1);
 
 /// Where the offsets in places count from.
 #[derive(Clone, Copy, Debug, Default)]
@@ -214,7 +225,7 @@ pub struct Pass<'a> {
     pub bases: Bases,
     /// The pass fetches experts, so its steps are its own and no recording fits.
     pub streams: bool,
-    /// Of `m` distinct pullable misses, the `pull_count(m, share)` with the lowest numbers are pulled.
+    /// Of `m` distinct pullable misses, `pull_count(m, share)` are pulled.
     pub pull_share: f32,
     pub wait_for_copies: bool,
 }

@@ -72,7 +72,8 @@ impl Board {
         let path = format!("/dev/shm{}", control.get_os_id());
         let lock = std::fs::File::options().read(true).write(true).open(&path).context(path)?;
         lock.lock_shared().context("cannot lock the board")?;
-        let (layout, bulk) = (Layout::new(&geometry), Memory::map(bulk_fd).context("cannot map the mailboxes")?);
+        let (layout, bulk) =
+            (Layout::new(&geometry), Memory::map(bulk_fd).context("cannot map the mailboxes")?);
         ensure!(
             control.len() >= layout.control_bytes && bulk.len() >= layout.bulk_bytes,
             "the board is smaller than its geometry needs"
@@ -171,7 +172,9 @@ impl Board {
     }
 
     pub(crate) fn atomics<A: Atomic>(&self, offset: usize, count: usize) -> &[A] {
-        assert!(offset + count * size_of::<A>() <= self.control.len() && offset.is_multiple_of(size_of::<A>()));
+        assert!(
+            offset + count * size_of::<A>() <= self.control.len() && offset.is_multiple_of(size_of::<A>())
+        );
         // SAFETY: the range is inside the segment and aligned, and any bits are a valid atomic integer.
         unsafe { std::slice::from_raw_parts(self.control_at(offset).cast(), count) }
     }

@@ -103,7 +103,8 @@ impl<'a> Mailbox<'a> {
     }
 
     pub fn timings(&self) -> Timings {
-        let read = |offset| self.board.word::<AtomicU64>(self.at.helper_line + offset).load(Ordering::Relaxed);
+        let read =
+            |offset| self.board.word::<AtomicU64>(self.at.helper_line + offset).load(Ordering::Relaxed);
         Timings { busy_ns: read(BUSY_NS), launch_ns: read(LAUNCH_NS) }
     }
 
@@ -191,7 +192,8 @@ impl<'a> Mailbox<'a> {
                 rows: self.board.bulk.slice_mut(self.at.rows, self.row_values(tokens)),
             }
         };
-        let fits = |job: &Job| (job.expert as usize) < g.experts && job.first as usize + job.count as usize <= pairs;
+        let fits =
+            |job: &Job| (job.expert as usize) < g.experts && job.first as usize + job.count as usize <= pairs;
         ensure!(
             layer < g.layers
                 && order.jobs.iter().all(fits)

@@ -129,7 +129,9 @@ impl Memory {
     pub fn populate(&self, range: Range<usize>) {
         assert!(range.start <= range.end && range.end <= self.len);
         // SAFETY: as in `prefer_huge_pages`.
-        unsafe { libc::madvise(self.as_ptr().add(range.start).cast(), range.len(), libc::MADV_POPULATE_READ) };
+        unsafe {
+            libc::madvise(self.as_ptr().add(range.start).cast(), range.len(), libc::MADV_POPULATE_READ)
+        };
     }
 
     pub fn as_ptr(&self) -> *mut u8 {

@@ -76,7 +76,10 @@ impl<S: Service> Worker for Shell<S> {
         self.call(|service| service.reserve(request.into_inner())).await.map(Response::new)
     }
 
-    async fn run(&self, request: Request<Streaming<worker::Command>>) -> Result<Response<Self::RunStream>, Status> {
+    async fn run(
+        &self,
+        request: Request<Streaming<worker::Command>>,
+    ) -> Result<Response<Self::RunStream>, Status> {
         let (events, stream) = async_mpsc::unbounded_channel();
         let mut dispatch = self.call(|service| service.run(Events(events))).await?;
         let mut commands = request.into_inner();

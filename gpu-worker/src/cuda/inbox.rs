@@ -1,0 +1,150 @@
+//! The pinned memory through which a window goes to the card and its results come back. Its addresses
+//! never change, so one graph serves every window of its size.
+
+use terrace_cuda::Ptr;
+use terrace_cuda::args::{Entry, Frame, Link, Output, QueryTile, Tally, Token};
+use terrace_proto::{Board, MailboxAddresses, PAGE_TOKENS};
+
+use super::buffers::{Arena, GRAPH_TOKENS};
+use crate::device::{self, Pass, Setup};
+
+/// A `Frame` and its lists, laid out alike on the host and on the card.
+#[derive(Clone, Copy)]
+pub struct FrameLists {
+    pub frame: Ptr<Frame>,
+    pub outputs: Ptr<Output>,
+    pub tokens: Ptr<Token>,
+    pub tiles: Ptr<QueryTile>,
+    pub pages: Ptr<u32>,
+}
+
+impl FrameLists {
+    pub fn new(arena: &mut Arena, setup: &Setup) -> Self {
+        let geometry = setup.board.geometry();
+        let runs = geometry.output_rows + 1;
+        let tiles = geometry.window_tokens.max(GRAPH_TOKENS) * (setup.heads / setup.kv_heads) / 16
+            + runs
+            + GRAPH_TOKENS;
+        Self {
+            frame: arena.take(1),
+            outputs: arena.take(geometry.output_rows),
+            tokens: arena.take(geometry.window_tokens),
+            tiles: arena.take(tiles),
+            pages: arena.take(runs * setup.context_tokens.div_ceil(PAGE_TOKENS)),
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Inbox {
+    pub lists: FrameLists,
+    pub residual: Ptr<f32>,
+    pub changed: Ptr<u32>,
+    pub changes: Ptr<Entry>,
+    pub uses: Ptr<u32>,
+    pub argmax: Ptr<u32>,
+    pub report: Ptr<Tally>,
+    pub finished: Ptr<u64>,
+}
+
+/// # Safety
+/// `to` is host memory with room for the values, and the card is not using it.
+pub unsafe fn write_all<T>(to: Ptr<T>, values: impl IntoIterator<Item = T>) -> u32 {
+    // SAFETY: by the caller's promise.
+    (0..).zip(values).map(|(index, value)| unsafe { (to.skip(index).0 as *mut T).write(value) }).count()
+        as u32
+}
+
+impl Inbox {
+    pub fn new(arena: &mut Arena, setup: &Setup) -> Self {
+        let geometry = setup.board.geometry();
+        let experts = geometry.layers * geometry.experts;
+        Self {
+            lists: FrameLists::new(arena, setup),
+            residual: arena.take(geometry.window_tokens * geometry.hidden),
+            changed: arena.take(experts),
+            changes: arena.take(experts),
+            uses: arena.take(experts),
+            argmax: arena.take(geometry.output_rows),
+            report: arena.take(1),
+            finished: arena.take(1),
+        }
+    }
+
+    /// Writes the pass, with at most `tile_queries` in a tile, and returns the number of tiles.
+    ///
+    /// # Safety
+    /// The pass fits the setup, and the card has finished the one before.
+    pub unsafe fn fill(&self, pass: &Pass<'_>, setup: &Setup, stage: usize, tile_queries: usize) -> usize {
+        let (board, lists) = (&*setup.board, self.lists);
+        let tokens = pass.runs.iter().flat_map(|run| {
+            let positions = run.position..run.position + run.tokens;
+            positions
+                .map(|position| Token { position: position as u32, page: run.pages[position / PAGE_TOKENS] })
+        });
+        let outputs =
+            pass.outputs.iter().map(|row| Output { token: row.token as u32, logits: row.logits.into() });
+        let changes = pass.table.iter().map(|&(_, device::Entry { now, next, round, batch })| Entry {
+            now,
+            next,
+            round,
+            batch,
+        });
+        let is_last = stage + 1 == board.geometry().stages;
+        // SAFETY: `new` sized each list for the largest pass.
+        unsafe {
+            (self.residual.0 as *mut f32).copy_from(pass.residual.as_ptr(), pass.residual.len());
+            write_all(lists.tokens, tokens);
+            write_all(self.changed, pass.table.iter().map(|&(expert, _)| expert));
+            let frame = Frame {
+                pages: write_all(lists.pages, pass.runs.iter().flat_map(|run| run.pages).copied()),
+                changes: write_all(self.changes, changes),
+                tiles: write_all(lists.tiles, query_tiles(pass, setup.heads / setup.kv_heads, tile_queries)),
+                outputs: write_all(lists.outputs, outputs),
+                window: pass.window,
+                slots: pass.bases.slots,
+                staging: pass.bases.staging,
+                store: pass.bases.store,
+                pullable_bytes: pass.bases.pullable_bytes,
+                pull_share: pass.pull_share,
+                wait_for_copies: pass.wait_for_copies.into(),
+                links: links(board, stage, pass.window),
+                logits: Ptr::at(board.logits_target(pass.window) as u64),
+                hand_over: if is_last {
+                    Ptr::NULL
+                } else {
+                    Ptr::at(board.residual(stage, pass.window) as u64)
+                },
+            };
+            write_all(lists.frame, [frame]);
+            frame.tiles as usize
+        }
+    }
+}
+
+fn query_tiles(pass: &Pass<'_>, group: usize, tile_queries: usize) -> Vec<QueryTile> {
+    let (mut tiles, mut token, mut pages) = (Vec::new(), 0, 0);
+    for run in pass.runs {
+        let queries = run.tokens * group;
+        tiles.extend((0..queries).step_by(tile_queries).map(|first| QueryTile {
+            token,
+            position: run.position as u32,
+            pages,
+            first_query: first as u32,
+            queries: tile_queries.min(queries - first) as u32,
+        }));
+        token += run.tokens as u32;
+        pages += run.pages.len() as u32;
+    }
+    tiles
+}
+
+fn links(board: &Board, stage: usize, window: u64) -> [Link; 2] {
+    let mut links = [Link::default(); 2];
+    for (link, mailbox) in links.iter_mut().zip(board.mailboxes(stage, window)) {
+        let MailboxAddresses { abort, bell, counts, done, jobs, pairs, blocks, floats, rows } =
+            mailbox.addresses();
+        *link = Link { abort, bell, counts, done, jobs, pairs, blocks, floats, rows };
+    }
+    links
+}

@@ -1,0 +1,229 @@
+//! A tier's expert slots: runs rounds of copies beside the windows, and signals each layer's landing.
+
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
+use std::sync::{Arc, mpsc};
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use terrace_model::Model;
+use terrace_proto::worker::{Landed, Move, ReserveRequest, Round, Signal, event};
+use terrace_proto::{Backoff, Board, Events, Memory, Place, WorkerId};
+
+use crate::device::{Address, Device, Queue, Setup, Transfer};
+use crate::store::Store;
+use crate::uploader::{Upload, Uploader};
+
+const PROBE_PATIENCE: Duration = Duration::from_millis(500);
+/// A round that takes longer than this, and a second for each 100 MB, will never land.
+const ROUND_PATIENCE: Duration = Duration::from_secs(10);
+
+pub struct Slots {
+    model: Arc<Model>,
+    store: Arc<Store>,
+    worker: WorkerId,
+    base: Address,
+    bytes: u64,
+    queue: Box<dyn Queue>,
+    uploader: Uploader,
+    landed: &'static [AtomicU32],
+    signal: Signal,
+    /// Counts down to the round whose signals a test wants dropped.
+    rounds_until_loss: u32,
+}
+
+/// The command thread's end of a tier.
+pub struct Rounds {
+    sender: mpsc::Sender<Round>,
+    sent: u64,
+    enqueued: &'static AtomicU64,
+}
+
+/// The rounds that were sent before some window.
+pub struct EarlierRounds {
+    sent: u64,
+    enqueued: &'static AtomicU64,
+}
+
+impl Rounds {
+    pub fn send(&mut self, round: Round) {
+        // A thread that has ended has reported its fault.
+        let _ = self.sender.send(round);
+        self.sent += 1;
+    }
+
+    pub fn so_far(&self) -> EarlierRounds {
+        EarlierRounds { sent: self.sent, enqueued: self.enqueued }
+    }
+}
+
+impl EarlierRounds {
+    /// A graph that may wait for copies must be enqueued after them, or the driver may put them behind it.
+    pub fn await_enqueued(&self) {
+        let mut backoff = Backoff::new(true);
+        // Pairs with the Release in `Slots::start`.
+        while self.enqueued.load(Ordering::Acquire) < self.sent {
+            backoff.pause();
+        }
+    }
+}
+
+impl Slots {
+    pub fn new(
+        device: Arc<dyn Device>,
+        model: Arc<Model>,
+        setup: &Setup,
+        store: Arc<Store>,
+        request: &ReserveRequest,
+    ) -> Result<Self> {
+        let board: &'static Arc<Board> = Box::leak(Box::new(Arc::clone(&setup.board)));
+        let largest_blob =
+            model.spec().layers.iter().map(|layer| layer.experts.layout.bytes).fold(0, usize::max);
+        Ok(Self {
+            base: device.allocate(request.slot_bytes as usize).context("cannot allocate the expert cache")?,
+            bytes: request.slot_bytes,
+            queue: device.queue()?,
+            uploader: Uploader::new(&*device, largest_blob)?,
+            landed: board.landed(setup.worker),
+            signal: match request.signal() {
+                Signal::Auto => probe(&*device)?,
+                chosen => chosen,
+            },
+            rounds_until_loss: request.lose_signal,
+            worker: setup.worker,
+            model,
+            store,
+        })
+    }
+
+    pub fn base(&self) -> Address {
+        self.base
+    }
+
+    pub fn signal(&self) -> Signal {
+        self.signal
+    }
+
+    pub fn start(mut self, events: &Events) -> Result<Rounds> {
+        let (sender, rounds) = mpsc::channel::<Round>();
+        let enqueued: &'static AtomicU64 = Box::leak(Box::default());
+        events.spawn("copies", move |events| {
+            for round in rounds {
+                let layers = self.enqueue(&round)?;
+                enqueued.fetch_add(1, Ordering::Release);
+                self.watch(&round, &layers)?;
+                events.send(event::Kind::Landed(Landed { round: round.id, signal: self.signal.into() }));
+            }
+            Ok(())
+        })?;
+        Ok(Rounds { sender, sent: 0, enqueued })
+    }
+
+    fn locate(&self, expert: u32) -> (usize, usize) {
+        let experts = self.model.spec().experts;
+        (expert as usize / experts, expert as usize % experts)
+    }
+
+    fn blob_bytes(&self, expert: u32) -> usize {
+        self.model.spec().layers[self.locate(expert).0].experts.layout.bytes
+    }
+
+    /// Returns the layers that the round signals.
+    fn enqueue(&mut self, round: &Round) -> Result<Vec<usize>> {
+        let loses_signals = self.rounds_until_loss == 1;
+        self.rounds_until_loss = self.rounds_until_loss.saturating_sub(1);
+        let experts = self.model.spec().experts as u32;
+        let mut layers = Vec::new();
+        for moves in round.moves.chunk_by(|a, b| a.expert / experts == b.expert / experts) {
+            self.copy(moves)?;
+            let layer = self.locate(moves[0].expert).0;
+            ensure!(layers.last() < Some(&layer), "round {} is not in layer order", round.id);
+            layers.push(layer);
+            match self.signal {
+                _ if loses_signals => {}
+                Signal::Host => self.queue.signal_from_host(&self.landed[layer], round.id)?,
+                Signal::Stream | Signal::Auto => {
+                    self.queue.signal_in_stream(&self.landed[layer], round.id)?
+                }
+            }
+        }
+        Ok(layers)
+    }
+
+    fn copy(&mut self, moves: &[Move]) -> Result<()> {
+        let mut from_file = Vec::new();
+        for &Move { expert, from, to } in moves {
+            let bytes = self.blob_bytes(expert);
+            let (from, to) = (Place::from_word(from), Place::from_word(to));
+            let transfers: Vec<_> = match (from, to) {
+                (Place::File, slot) => {
+                    from_file.push(Upload { to: self.slot(slot, bytes)?, bytes, what: self.locate(expert) });
+                    continue;
+                }
+                (Place::Ram(offset), slot) => {
+                    self.store.transfers(offset, bytes, self.slot(slot, bytes)?)?.collect()
+                }
+                (slot, Place::Ram(offset)) => {
+                    let forward = self.store.transfers(offset, bytes, self.slot(slot, bytes)?)?;
+                    forward
+                        .map(|Transfer { to, from, bytes }| Transfer { to: from, from: to, bytes })
+                        .collect()
+                }
+                _ => bail!("cannot copy from {from:?} to {to:?}"),
+            };
+            // SAFETY: both ends were checked, and the coordinator's fences keep everyone else off the
+            // destination until the round has landed.
+            transfers.into_iter().try_for_each(|transfer| unsafe { self.queue.copy(transfer) })?;
+        }
+        let model = &self.model;
+        // SAFETY: as above.
+        unsafe {
+            self.uploader
+                .upload(&from_file, |&(layer, expert), blob| Ok(model.read_expert(layer, expert, blob)?))
+        }
+    }
+
+    fn slot(&self, place: Place, bytes: usize) -> Result<Address> {
+        match (self.worker, place) {
+            (WorkerId::Stage(_), Place::Slot(offset)) | (WorkerId::Peer, Place::Peer(offset))
+                if offset + bytes as u64 <= self.bytes =>
+            {
+                Ok(self.base + offset)
+            }
+            _ => bail!("{place:?} is not among the {} bytes of slots that {} has", self.bytes, self.worker),
+        }
+    }
+
+    /// The watchdog. Copies that are complete but were not signalled are signalled here, which releases
+    /// whoever waits for them, and the other kind of signal is used from then on.
+    fn watch(&mut self, round: &Round, layers: &[usize]) -> Result<()> {
+        let bytes: usize = round.moves.iter().map(|each| self.blob_bytes(each.expert)).sum();
+        let finished = self.queue.finish(ROUND_PATIENCE + Duration::from_nanos(10 * bytes as u64))?;
+        let silent = layers.iter().find(|&&layer| self.landed[layer].load(Ordering::Acquire) < round.id);
+        ensure!(finished, "the copies of layer {} never landed", silent.or(layers.last()).unwrap_or(&0));
+        if let Some(layer) = silent {
+            // Pairs with the router's acquiring load.
+            layers.iter().for_each(|&layer| self.landed[layer].store(round.id, Ordering::Release));
+            let (lost, next) =
+                if self.signal == Signal::Host { ("host", Signal::Stream) } else { ("stream", Signal::Host) };
+            tracing::warn!(
+                "{}: the {lost} signal of layer {layer} never arrived; changing to the other signal",
+                self.worker
+            );
+            self.signal = next;
+        }
+        Ok(())
+    }
+}
+
+/// On some drivers a store in stream order never arrives. The probe has a queue of its own to get stuck in.
+fn probe(device: &dyn Device) -> Result<Signal> {
+    let page = Box::leak(Box::new(Memory::private(4096)?));
+    device.register(page.as_ptr() as Address, page.len())?;
+    // SAFETY: the page is zeroed, aligned, never unmapped, and used as this word alone.
+    let word: &'static AtomicU32 = unsafe { AtomicU32::from_ptr(page.as_ptr().cast()) };
+    let queue = Box::leak(device.queue()?);
+    let arrived = queue.signal_in_stream(word, 1).is_ok()
+        && queue.finish(PROBE_PATIENCE)?
+        && word.load(Ordering::Acquire) == 1;
+    Ok(if arrived { Signal::Stream } else { Signal::Host })
+}

@@ -1,0 +1,125 @@
+// What every kernel uses: launch overlap, conversions, and the activation format of docs/numerics.md.
+
+#define INLINE __device__ __forceinline__
+#define UNROLL _Pragma("unroll")
+
+constexpr u32 ALL_LANES = 0xffffffffu;
+
+INLINE u32 lane() { return threadIdx.x % 32; }
+INLINE u32 warp() { return threadIdx.x / 32; }
+INLINE float minus_infinity() { return __int_as_float(0xff800000); }
+
+// From sm_90 on, a kernel starts while the one before it runs. Until this call it may read only what
+// was complete two kernels ago, and write nothing. Every kernel calls it, which keeps that true.
+INLINE void await_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+    asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+// A whole warp asks for a range of device memory, aligned to 16 bytes, to be brought into L2.
+INLINE void prefetch(const void* start, u32 bytes) {
+#if __CUDA_ARCH__ >= 900
+    if (lane() == 0) asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(start), "r"(bytes));
+#else
+    for (u32 at = 128 * lane(); at < bytes; at += 128 * 32) {
+        asm volatile("prefetch.global.L2 [%0];" ::"l"((const u8*)start + at));
+    }
+#endif
+}
+
+INLINE u64 clock_ns() {
+    u64 ns;
+    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(ns));
+    return ns;
+}
+
+// Of a word that another process writes.
+INLINE u32 load_acquire(const void* word) {
+    u32 value;
+    asm volatile("ld.acquire.sys.global.u32 %0, [%1];" : "=r"(value) : "l"(word) : "memory");
+    return value;
+}
+
+// Of the low 16 bits.
+INLINE float from_f16(u32 bits) {
+    float value;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"((u16)bits));
+    return value;
+}
+
+INLINE u16 to_f16(float value) {
+    u16 bits;
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+    return bits;
+}
+
+// An unsigned key that sorts as the float does, with both zeros alike.
+INLINE u32 sort_key(float value) {
+    u32 bits = __float_as_uint(value + 0.0f);
+    return bits >> 31 ? ~bits : bits | 0x80000000u;
+}
+
+INLINE u32 warp_max(u32 value) {
+#if __CUDA_ARCH__ >= 800
+    return __reduce_max_sync(ALL_LANES, value);
+#else
+    UNROLL for (int step = 16; step; step /= 2) value = max(value, __shfl_xor_sync(ALL_LANES, value, step));
+    return value;
+#endif
+}
+
+INLINE float warp_sum(float value) {
+    UNROLL for (int step = 16; step; step /= 2) value += __shfl_xor_sync(ALL_LANES, value, step);
+    return value;
+}
+
+constexpr float ROUNDER = 12582912.0f;
+
+INLINE float expert_exp(float x) {
+    x = fminf(fmaxf(x, -87.0f), 88.0f);
+    float t = fmaf(x, 1.442695f, ROUNDER);
+    float n = t - ROUNDER;
+    float r = fmaf(n, 2.1219444e-4f, fmaf(n, -0.693359375f, x));
+    float p = fmaf(1.0f / 720.0f, r, 1.0f / 120.0f);
+    p = fmaf(p, r, 1.0f / 24.0f);
+    p = fmaf(p, r, 1.0f / 6.0f);
+    p = fmaf(p, r, 0.5f);
+    p = fmaf(p, r, 1.0f);
+    p = fmaf(p, r, 1.0f);
+    return p * __uint_as_float((__float_as_uint(t) + 127) << 23);
+}
+
+INLINE float swiglu(float gate, float up) { return gate / (1.0f + expert_exp(-gate)) * up; }
+
+// Writes four values, from `index` on, in the formats that `to` has. Eight neighbouring lanes call it
+// together, for one block.
+INLINE void emit(const Activations& to, size_t index, float4 x) {
+    if (to.floats) *(float4*)(to.floats + index) = x;
+    if (!to.blocks) return;
+    const u32 eight = 0xffu << (lane() & 24);
+    const float values[4] = {x.x, x.y, x.z, x.w};
+    u32 largest = 0;
+    UNROLL for (float value : values) largest = max(largest, __float_as_uint(value) & 0x7fffffffu);
+    UNROLL for (int step = 1; step < 8; step *= 2) largest = max(largest, __shfl_xor_sync(eight, largest, step));
+    const float amax = __uint_as_float(largest);
+    const bool usable = amax >= 1e-30f && largest < 0x7f800000u;
+    const float inverse = 127.0f / amax;
+    u32 packed = 0;
+    int sum = 0;
+    UNROLL for (int i = 0; i < 4; i++) {
+        int q = usable ? __float2int_rn(values[i] * inverse) : 0;
+        packed |= u32(q & 255) << 8 * i;
+        sum += q;
+    }
+    sum += __shfl_xor_sync(eight, sum, 1);
+    sum += __shfl_xor_sync(eight, sum, 2);
+    const int other = __shfl_xor_sync(eight, sum, 4);
+    Block* block = to.blocks + index / 32;
+    block->q[lane() % 8] = packed;
+    if (lane() % 8 == 0) {
+        const float scale = amax / 127.0f;
+        *(float4*)&block->scale = {scale, scale * float(sum + other), __int_as_float(sum), __int_as_float(other)};
+    }
+}

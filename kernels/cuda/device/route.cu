@@ -1,0 +1,173 @@
+// The router: picks each token's experts, looks them up in the residency table, and hands out the work.
+
+enum Tier : u32 { IN_FILE, IN_RAM, IN_SLOT, ON_PEER };
+// The helpers come first, so that an owner is also the index of its link.
+enum Owner : u32 { CPU, PEER, STAGE };
+
+INLINE Tier tier_of(u32 place) { return Tier(place >> 30); }
+INLINE u64 offset_of(u32 place) { return u64(place & 0x3fffffffu) * PLACE_ALIGN_BYTES; }
+
+// A warp picks one token's experts. Lane r returns the expert of rank r. The picks are distinct and in
+// range whatever the logits hold.
+INLINE u32 pick(const RouteArgs& a, u32 token) {
+    constexpr u32 EACH = (EXPERTS + 31) / 32;
+    const float* logits = a.logits + size_t(token) * EXPERTS;
+    u32 keys[EACH], mine = 0;
+    UNROLL for (u32 n = 0; n < EACH; n++) keys[n] = 32 * n + lane() < EXPERTS ? max(sort_key(logits[32 * n + lane()]), 1u) : 0;
+    UNROLL for (u32 rank = 0; rank < EXPERTS_USED; rank++) {
+        u32 best = 0, index = 0;
+        UNROLL for (u32 n = 0; n < EACH; n++) {
+            if (keys[n] > best) best = keys[n], index = 32 * n + lane();
+        }
+        const u32 winner = ~warp_max(best == warp_max(best) ? ~index : 0);
+        UNROLL for (u32 n = 0; n < EACH; n++) keys[n] = 32 * n + lane() == winner ? 0 : keys[n];
+        mine = lane() == rank ? winner : mine;
+    }
+    const float logit = logits[mine], top = __shfl_sync(ALL_LANES, logit, 0);
+    const float weight = lane() < EXPERTS_USED ? expf(logit - top) : 0.0f, total = warp_sum(weight);
+    if (lane() < EXPERTS_USED) a.picks[token * EXPERTS_USED + lane()] = {mine, weight / total, STAGE};
+    return mine;
+}
+
+// For large windows, before `plan`. Grid: tokens, eight a block.
+KERNEL __launch_bounds__(256) pick_experts(const RouteArgs a) {
+    await_previous_kernel();
+    if (8 * blockIdx.x + warp() < a.tokens) pick(a, 8 * blockIdx.x + warp());
+}
+
+INLINE bool is_aborted(const Frame& frame) { return *(volatile u64*)frame.links[CPU].abort >= frame.window; }
+
+INLINE bool has_landed(const RouteArgs& a, const Frame& frame, const Entry& entry) {
+    const u32* word = a.landed[tier_of(entry.next) == ON_PEER] + a.layer;
+    const u64 began_ns = clock_ns();
+    bool landed = load_acquire(word) >= entry.round;
+    if (landed || !frame.wait_for_copies) return landed;
+    while (!landed && !is_aborted(frame) && clock_ns() - began_ns < a.copy_patience_ns) landed = load_acquire(word) >= entry.round;
+    atomicMax(&a.tally->layer_copy_wait_ns, clock_ns() - began_ns);
+    return landed;
+}
+
+// As `pull_count` on the host.
+INLINE u32 pull_count(u32 misses, float share) {
+    const u32 fewer = u32(float(misses) * share);
+    return fewer + (float(fewer + 1) * (1.0f - share) < float(misses - fewer) * share);
+}
+
+INLINE void copy_chunks(u64 to, const void* from, size_t bytes) {
+    for (size_t i = threadIdx.x; i < bytes / 16; i += blockDim.x) ((uint4*)to)[i] = ((const uint4*)from)[i];
+}
+
+// Lists are filled in whatever order the threads arrive: a row's bits do not depend on its place.
+struct Lists {
+    u32 tokens[EXPERTS];
+    // Where the expert's next pair goes in its owner's list.
+    u32 cursors[EXPERTS];
+    u8 owners[EXPERTS];
+    u32 pairs[3], jobs[2];
+    u32 items[MAX_BATCHES + 1];
+    u32 pullable;
+};
+
+// One thread's expert.
+struct Choice {
+    u32 tokens, place, batch;
+    bool pulled;
+
+    INLINE Owner owner() const { return pulled || tier_of(place) == IN_SLOT ? STAGE : tier_of(place) == ON_PEER ? PEER : CPU; }
+
+    INLINE void count(Tally& tally) const {
+        const bool hit = tier_of(place) == IN_SLOT && !batch;
+        atomicAdd(hit ? &tally.hits : owner() == PEER ? &tally.peer_hits : &tally.misses, tokens);
+        if (pulled) atomicAdd(&tally.pulled_experts, 1);
+        if (owner() == CPU) atomicAdd(&tally.cpu_experts, 1);
+        if (tier_of(place) == IN_FILE) atomicAdd(&tally.file_reads, 1);
+    }
+};
+
+INLINE void post_orders(const RouteArgs& a, const Frame& frame, const Lists& lists) {
+    const size_t values = size_t(a.tokens) * HIDDEN;
+    UNROLL for (u32 helper = CPU; helper <= PEER; helper++) {
+        if (!lists.jobs[helper]) continue;
+        const Link& link = frame.links[helper];
+        if (a.input.blocks) copy_chunks(link.blocks, a.input.blocks, values / 32 * sizeof(Block));
+        if (a.input.floats) copy_chunks(link.floats, a.input.floats, values * sizeof(float));
+        if (threadIdx.x < 3) ((u32*)link.counts)[threadIdx.x] = threadIdx.x == 0 ? a.tokens : threadIdx.x == 1 ? lists.jobs[helper] : lists.pairs[helper];
+    }
+    __syncthreads();
+    if (threadIdx.x > PEER) return;
+    const Link& link = frame.links[threadIdx.x];
+    a.tally->posted[threadIdx.x] = lists.jobs[threadIdx.x];
+    if (lists.jobs[threadIdx.x]) {
+        // The barrier ordered the block's writes before this fence, which orders them before the bell.
+        __threadfence_system();
+        *(volatile u64*)link.bell = frame.window << 16 | a.layer;
+    } else if (a.stream_waits && link.done) {
+        ((volatile u64*)link.done)[a.layer] = SERVED;
+    }
+}
+
+// One block, with a thread for each expert at least.
+KERNEL __launch_bounds__(PLAN_THREADS) plan(const RouteArgs a) {
+    __shared__ Lists lists;
+    __shared__ Frame frame;
+    const u32 expert = threadIdx.x, pairs = a.tokens * EXPERTS_USED;
+    for (u32 i = threadIdx.x; i < sizeof(Lists) / 4; i += blockDim.x) ((u32*)&lists)[i] = 0;
+    for (u32 i = threadIdx.x; i < sizeof(Frame) / 4; i += blockDim.x) ((u32*)&frame)[i] = ((const u32*)a.frame)[i];
+    const Entry entry = expert < EXPERTS ? a.table[a.layer * EXPERTS + expert] : Entry{};
+    const bool cut_short = threadIdx.x == 0 && (__ldcg(&a.tally->aborted) || (a.watches_abort && is_aborted(*a.frame)));
+    const bool aborted = __syncthreads_or(cut_short);
+    await_previous_kernel();
+
+    if (a.picked) {
+        for (u32 pair = threadIdx.x; pair < pairs; pair += blockDim.x) atomicAdd(&lists.tokens[a.picks[pair].expert], 1);
+    } else {
+        for (u32 token = warp(); token < a.tokens; token += blockDim.x / 32) {
+            const u32 picked = pick(a, token);
+            if (lane() < EXPERTS_USED) atomicAdd(&lists.tokens[picked], 1);
+        }
+    }
+    __syncthreads();
+
+    Choice choice = {expert < EXPERTS && !aborted ? lists.tokens[expert] : 0, entry.now, entry.batch, false};
+    if (choice.tokens && entry.round && has_landed(a, frame, entry)) choice.place = entry.next, choice.batch = 0;
+    const bool pullable = choice.tokens && tier_of(choice.place) == IN_RAM && offset_of(choice.place) + a.blob_bytes <= frame.pullable_bytes;
+    const u32 pull_rank = pullable ? atomicAdd(&lists.pullable, 1) : 0;
+    __syncthreads();
+
+    choice.pulled = pullable && pull_rank < pull_count(lists.pullable, frame.pull_share);
+    const Owner owner = choice.tokens ? choice.owner() : STAGE;
+    const u32 items = owner == STAGE ? (choice.tokens + a.item_tokens - 1) / a.item_tokens : 0;
+    u32 first = 0, first_item = 0;
+    if (choice.tokens) {
+        first = lists.cursors[expert] = atomicAdd(&lists.pairs[owner], choice.tokens);
+        lists.owners[expert] = owner;
+        if (owner == STAGE) first_item = atomicAdd(&lists.items[choice.batch], items);
+        else ((uint4*)frame.links[owner].jobs)[atomicAdd(&lists.jobs[owner], 1)] = {expert, choice.place, first, choice.tokens};
+        choice.count(*a.tally);
+    }
+    if (expert < EXPERTS) a.uses[a.layer * EXPERTS + expert] = choice.tokens;
+    __syncthreads();
+
+    const auto items_before = [&](u32 batch) {
+        u32 sum = 0;
+        for (u32 earlier = 0; earlier < batch; earlier++) sum += lists.items[earlier];
+        return sum;
+    };
+    if (threadIdx.x <= a.batches + 1) a.bounds[threadIdx.x] = items_before(threadIdx.x);
+    const u64 blob = (choice.pulled ? frame.store : choice.batch ? frame.staging : frame.slots) + offset_of(choice.place);
+    if (items) first_item += items_before(choice.batch);
+    for (u32 i = 0; i < items; i++) {
+        a.items[first_item + i] = {blob, first + i * a.item_tokens, u16(min(a.item_tokens, choice.tokens - i * a.item_tokens)), choice.pulled};
+    }
+    for (u32 pair = threadIdx.x; pair < pairs && !aborted; pair += blockDim.x) {
+        const u32 picked = a.picks[pair].expert, its_owner = lists.owners[picked];
+        (its_owner == STAGE ? a.pairs : (u32*)frame.links[its_owner].pairs)[atomicAdd(&lists.cursors[picked], 1)] = pair;
+        a.picks[pair].owner = its_owner;
+    }
+    if (threadIdx.x == 32) {
+        if (aborted) a.tally->aborted = 1;
+        if (frame.wait_for_copies) a.tally->copy_wait_ns += atomicExch(&a.tally->layer_copy_wait_ns, 0);
+        if (a.progress) *(volatile u64*)a.progress = frame.window << 16 | a.layer;
+    }
+    post_orders(a, frame, lists);
+}

@@ -1,0 +1,119 @@
+// One decoder for each tensor type, named as in GGUF. Each sees one row of one tiled block.
+
+// A lane serves rows 2g and 2g + 1 of a tile. Both ask for the same 8 bytes, and the compiler loads
+// them once.
+struct Row {
+    const u8* block;
+    // 0 or 1, known when compiling.
+    int odd;
+
+    INLINE u32 word(int index) const {
+        u32 even_row, odd_row;
+        asm("ld.global.nc.v2.u32 {%0,%1}, [%2];" : "=r"(even_row), "=r"(odd_row) : "l"(block + 8 * (lane() / 4) + 64 * index));
+        return odd ? odd_row : even_row;
+    }
+
+    // The 2-byte piece behind `words` words, in the low 16 bits.
+    INLINE u32 piece(int words) const {
+        u32 both;
+        asm("ld.global.nc.u32 %0, [%1];" : "=r"(both) : "l"(block + 4 * (lane() / 4) + 64 * words));
+        return both >> 16 * odd;
+    }
+};
+
+// What lane t of a row needs of a 32-value group.
+struct Group {
+    // As int8: values 4t to 4t + 3, and the same from 16 on.
+    uint2 w;
+    float scale;
+    float minimum;
+    // The integer scales of the two halves.
+    int halves[2];
+};
+
+// Each quantized type sets VALUES and BYTES, of a block, and `decode(row, group in the block, t)`.
+struct Quantized {
+    static constexpr bool FLOAT = false, MINIMUM = false, HALVES = false;
+};
+
+// Exact, and cheaper than a conversion.
+INLINE float byte_as_float(u32 word, int index) {
+    return __uint_as_float(__byte_perm(word, 0x4b000000u, 0x7440 + index)) - 8388608.0f;
+}
+
+// Takes `offset` from each of four bytes below 128, giving int8.
+INLINE u32 minus_each(u32 bytes, u32 offset) { return (bytes + (128 - offset) * 0x01010101u) ^ 0x80808080u; }
+
+INLINE u32 nibbles(u32 word, int high) { return word >> 4 * high & 0x0f0f0f0fu; }
+
+struct Q8_0 : Quantized {
+    static constexpr int VALUES = 32, BYTES = 34;
+    static INLINE Group decode(Row row, int, int t) { return {{row.word(t), row.word(4 + t)}, from_f16(row.piece(8))}; }
+};
+
+// d, dmin, and eight 6-bit scales and minimums in three words.
+struct SixBitScales : Quantized {
+    static constexpr bool MINIMUM = true;
+    static constexpr int VALUES = 256;
+    static INLINE Group scaled(uint2 w, Row row, int j) {
+        const auto field = [&](int which) {
+            const u32 first = row.word(1 + which);
+            return byte_as_float(j < 4 ? first & 0x3f3f3f3fu : nibbles(row.word(3), which) | (first >> 2 & 0x30303030u), j % 4);
+        };
+        return {w, from_f16(row.word(0)) * field(0), -(from_f16(row.word(0) >> 16) * field(1))};
+    }
+};
+
+struct Q4_K : SixBitScales {
+    static constexpr int BYTES = 144;
+    static INLINE Group decode(Row row, int j, int t) {
+        const auto four = [&](int at) { return nibbles(row.word(4 + j / 2 * 8 + at), j % 2); };
+        return scaled({four(t), four(4 + t)}, row, j);
+    }
+};
+
+struct Q5_K : SixBitScales {
+    static constexpr int BYTES = 176;
+    static INLINE Group decode(Row row, int j, int t) {
+        const auto four = [&](int at) {
+            return nibbles(row.word(12 + j / 2 * 8 + at), j % 2) | (row.word(4 + at) >> j & 0x01010101u) << 4;
+        };
+        return scaled({four(t), four(4 + t)}, row, j);
+    }
+};
+
+struct Q6_K : Quantized {
+    static constexpr bool HALVES = true;
+    static constexpr int VALUES = 256, BYTES = 210;
+    static INLINE Group decode(Row row, int j, int t) {
+        const auto four = [&](int at) {
+            const u32 low = nibbles(row.word(j / 4 * 16 + j % 2 * 8 + at), j / 2 % 2);
+            return minus_each(low | (row.word(32 + j / 4 * 8 + at) >> j % 4 * 2 & 0x03030303u) << 4, 32);
+        };
+        const u32 scales = row.word(48 + j / 2) >> j % 2 * 16;
+        return {{four(t), four(4 + t)}, from_f16(row.piece(52)), 0.0f, {(signed char)scales, (signed char)(scales >> 8)}};
+    }
+};
+
+// Each float type sets BYTES, of a value, and `pair(row, i)`: values 2i and 2i + 1.
+struct Float {
+    static constexpr bool FLOAT = true;
+    static constexpr int VALUES = 1;
+};
+
+struct F32 : Float {
+    static constexpr int BYTES = 4;
+    static INLINE float2 pair(Row row, int i) { return {__uint_as_float(row.word(2 * i)), __uint_as_float(row.word(2 * i + 1))}; }
+};
+
+struct F16 : Float {
+    static constexpr int BYTES = 2;
+    static INLINE float2 pair(Row row, int i) { return {from_f16(row.word(i)), from_f16(row.word(i) >> 16)}; }
+};
+
+struct BF16 : Float {
+    static constexpr int BYTES = 2;
+    static INLINE float2 pair(Row row, int i) {
+        return {__uint_as_float(row.word(i) << 16), __uint_as_float(row.word(i) & 0xffff0000u)};
+    }
+};

@@ -1,0 +1,63 @@
+// A window's first and last kernels. They reach host memory themselves, since the copy engine may be
+// busy with experts.
+
+INLINE u32 grid_thread() { return blockIdx.x * blockDim.x + threadIdx.x; }
+INLINE u32 grid_threads() { return gridDim.x * blockDim.x; }
+
+INLINE void copy_range(const Range& range, size_t bytes) {
+    for (size_t i = grid_thread(); i < (bytes + 15) / 16; i += grid_threads()) ((uint4*)range.to)[i] = __ldcv((const uint4*)range.from + i);
+}
+
+// Grid: any.
+KERNEL __launch_bounds__(256) copy_ranges(const CopyArgs a) {
+    await_previous_kernel();
+    UNROLL for (int i = 0; i < 3; i++) copy_range(a.ranges[i], a.ranges[i].bytes);
+}
+
+// Grid: any.
+KERNEL __launch_bounds__(256) begin_window(const BeginArgs a) {
+    await_previous_kernel();
+    const uint2 sizes = __ldcv((const uint2*)&((const Frame*)a.frame.from)->pages);
+    copy_range(a.residual, a.residual.bytes);
+    copy_range(a.frame, a.frame.bytes + 4 * sizes.x);
+    for (u32 i = grid_thread(); i < sizes.y; i += grid_threads()) {
+        *(uint4*)&a.table[__ldcv(a.changed + i)] = __ldcv((const uint4*)a.changes + i);
+    }
+    if (grid_thread() == 0) *a.tally = {};
+    if (grid_thread() < a.output_rows) a.best[grid_thread()] = 0;
+}
+
+// Divides the logits, finds each row's best, and copies the rows that are wanted to the host.
+// Grid: (any number, which share out the vocabulary; output rows that there may be).
+KERNEL __launch_bounds__(256) scan_logits(const ScanArgs a) {
+    await_previous_kernel();
+    const u32 row = blockIdx.y;
+    if (row >= a.frame->outputs) return;
+    float* target = a.outputs[row].logits ? a.frame->logits + size_t(row) * a.vocab : nullptr;
+    u32 best = 0, index = 0;
+    for (u32 i = grid_thread(); i < a.vocab; i += grid_threads()) {
+        const float logit = a.logits[size_t(row) * a.vocab + i] / a.divisor;
+        if (target) target[i] = logit;
+        // A logit that is not finite beats all others.
+        const u32 key = fabsf(logit) < -minus_infinity() ? sort_key(logit) : ~0u;
+        if (key > best) best = key, index = i;
+    }
+    const u32 top = warp_max(best), lowest = warp_max(best == top ? ~index : 0);
+    if (lane() == 0) atomicMax(a.best + row, u64(top) << 32 | lowest);
+    if (target) __threadfence_system();
+}
+
+// Reports to the host, the window's id last. Grid: one block.
+KERNEL __launch_bounds__(512) end_window(const EndArgs a) {
+    await_previous_kernel();
+    copy_range(a.uses, a.uses.bytes);
+    for (u32 row = threadIdx.x; row < a.frame->outputs; row += blockDim.x) {
+        a.argmax[row] = a.best[row] >> 32 == ~0u ? NO_TOKEN : ~u32(a.best[row]);
+    }
+    if (threadIdx.x < sizeof(Tally) / 8) ((u64*)a.report)[threadIdx.x] = ((const u64*)a.tally)[threadIdx.x];
+    __syncthreads();
+    if (threadIdx.x == 0) {
+        __threadfence_system();
+        *(volatile u64*)a.finished = a.frame->window;
+    }
+}

@@ -1,0 +1,299 @@
+//! What the host and the kernels both see. Flags are `u32`, and zero is false.
+
+use terrace_scalar::{Block, Formats, Shape};
+
+use crate::Ptr;
+use crate::shared::shared;
+
+shared! {
+    constants {
+        NARROW_TOKENS = 8;
+        NARROW_WARPS = 16;
+        WIDE_TOKENS = 32;
+        WIDE_TILES = 8;
+        WIDE_RESULT_STRIDE = 16 * WIDE_TILES + 4;
+        STAGED_BYTES = 8 * size_of::<Block>() + 16;
+        NORM_THREADS = 512;
+        /// The most batches that a layer's experts are streamed in.
+        MAX_BATCHES = 32;
+        PAGE_TOKENS = terrace_proto::PAGE_TOKENS;
+        PLACE_ALIGN_BYTES = terrace_proto::PLACE_ALIGN_BYTES as usize;
+        SERVED = terrace_proto::SERVED as usize;
+        NO_TOKEN = terrace_proto::NO_TOKEN as usize;
+    }
+
+    /// A row for each token, in either format or both.
+    struct Activations {
+        blocks: Ptr<Block>,
+        floats: Ptr<f32>,
+    }
+
+    /// A tiled matrix. An expert's `at` is an offset in its blob.
+    struct Weights {
+        at: u64,
+        type_id: u32,
+        rows: u32,
+        tile_bytes: u32,
+    }
+
+    struct ProjectArgs {
+        /// Unused ones have no rows.
+        matrices: [Weights; 3],
+        input: Activations,
+        output: Ptr<f32>,
+        output_stride: u32,
+        cols: u32,
+        tokens: u32,
+        /// For each block; the launch sets it.
+        tiles: u32,
+        /// Add `scale` times the product to the output, instead of storing the product.
+        accumulates: u32,
+        scale: f32,
+    }
+
+    /// One expert, and at most a form's worth of its tokens: `pairs[first..first + count]`.
+    struct Item {
+        blob: u64,
+        first: u32,
+        count: u16,
+        /// The blob is in host memory.
+        pulled: u16,
+    }
+
+    struct ExpertArgs {
+        gate: Weights,
+        up: Weights,
+        down: Weights,
+        items: Ptr<Item>,
+        /// Two words: the first item, and the end.
+        bounds: Ptr<u32>,
+        /// As in `terrace_proto::Order`.
+        pairs: Ptr<u32>,
+        input: Activations,
+        /// A row for each place in `pairs`.
+        hidden: Activations,
+        rows: Ptr<f32>,
+        experts_used: u32,
+        /// For each block; the launch sets it.
+        tiles: u32,
+    }
+
+    /// A helper's mailbox, as in `terrace_proto::MailboxAddresses`. All zeros if there is no such helper.
+    struct Link {
+        abort: u64,
+        bell: u64,
+        counts: u64,
+        done: u64,
+        jobs: u64,
+        pairs: u64,
+        blocks: u64,
+        floats: u64,
+        rows: u64,
+    }
+
+    /// What differs between two runs of one graph.
+    struct Frame {
+        /// `begin_window` reads these two together: the lengths of the page list and the table's changes.
+        pages: u32,
+        changes: u32,
+        window: u64,
+        slots: u64,
+        staging: u64,
+        store: u64,
+        pullable_bytes: u64,
+        pull_share: f32,
+        wait_for_copies: u32,
+        tiles: u32,
+        outputs: u32,
+        links: [Link; 2],
+        logits: Ptr<f32>,
+        hand_over: Ptr<f32>,
+    }
+
+    struct Token {
+        position: u32,
+        page: u32,
+    }
+
+    /// Queries of one run for one KV head, numbered token by token and then by head in the group.
+    struct QueryTile {
+        /// Of the run's first token: its index in the window, and its position.
+        token: u32,
+        position: u32,
+        /// Where the run's pages start in the page list.
+        pages: u32,
+        first_query: u32,
+        queries: u32,
+    }
+
+    struct Output {
+        token: u32,
+        logits: u32,
+    }
+
+    /// As `Entry` in the gpu-worker.
+    struct Entry {
+        now: u32,
+        next: u32,
+        round: u32,
+        batch: u32,
+    }
+
+    struct Pick {
+        expert: u32,
+        weight: f32,
+        owner: u32,
+    }
+
+    /// A window's running state and counts.
+    struct Tally {
+        helper_wait_ns: [u64; 2],
+        copy_wait_ns: u64,
+        layer_copy_wait_ns: u64,
+        /// Before, between and after a layer's stream waits.
+        marks_ns: [u64; 3],
+        /// Whether each helper has an order for this layer.
+        posted: [u32; 2],
+        aborted: u32,
+        hits: u32,
+        peer_hits: u32,
+        misses: u32,
+        cpu_experts: u32,
+        pulled_experts: u32,
+        file_reads: u32,
+    }
+
+    struct AttentionArgs {
+        frame: Ptr<Frame>,
+        tokens: Ptr<Token>,
+        tiles: Ptr<QueryTile>,
+        pages: Ptr<u32>,
+        projected: Ptr<f32>,
+        queries: Ptr<u8>,
+        cache: Ptr<u8>,
+        partials: Ptr<f32>,
+        output: Activations,
+        q_norm: Ptr<f32>,
+        k_norm: Ptr<f32>,
+        frequencies: Ptr<f32>,
+        epsilon: f32,
+        /// Includes log2(e).
+        scale: f32,
+        rotary: u32,
+        pairs_adjacent: u32,
+        /// Room in `partials` for each query.
+        parts: u32,
+    }
+
+    struct RouteArgs {
+        frame: Ptr<Frame>,
+        tally: Ptr<Tally>,
+        table: Ptr<Entry>,
+        logits: Ptr<f32>,
+        /// In the formats that helpers need.
+        input: Activations,
+        picks: Ptr<Pick>,
+        pairs: Ptr<u32>,
+        items: Ptr<Item>,
+        /// Gets `batches + 2` words: where the items of the hits start, then those of each batch.
+        bounds: Ptr<u32>,
+        uses: Ptr<u32>,
+        /// The stage's landing words, and the peer's.
+        landed: [Ptr<u32>; 2],
+        progress: Ptr<u64>,
+        blob_bytes: u64,
+        copy_patience_ns: u64,
+        layer: u32,
+        tokens: u32,
+        item_tokens: u32,
+        batches: u32,
+        /// `pick_experts` has run.
+        picked: u32,
+        /// The stream waits on every done word, so those without an order must be set.
+        stream_waits: u32,
+        /// Read the abort word across the link, to cut a window short.
+        watches_abort: u32,
+    }
+
+    struct NormArgs {
+        frame: Ptr<Frame>,
+        tally: Ptr<Tally>,
+        residual: Ptr<f32>,
+        /// If set, the experts of `layer` are added first.
+        rows: Ptr<f32>,
+        picks: Ptr<Pick>,
+        /// If not set, the sum goes to `Frame::hand_over` instead of being normed.
+        weights: Ptr<f32>,
+        /// If set, only these tokens are taken.
+        outputs: Ptr<Output>,
+        output: Activations,
+        epsilon: f32,
+        scale: f32,
+        layer: u32,
+        stream_waits: u32,
+    }
+
+    struct MarkArgs {
+        mark_ns: Ptr<u64>,
+    }
+
+    /// Copied in 16-byte pieces, so both ends are aligned and padded to that.
+    struct Range {
+        to: u64,
+        from: u64,
+        bytes: u64,
+    }
+
+    struct CopyArgs {
+        ranges: [Range; 3],
+    }
+
+    struct BeginArgs {
+        /// The `Frame` and its lists, up to the page list, which comes last and is copied as far as it is used.
+        frame: Range,
+        residual: Range,
+        changed: Ptr<u32>,
+        changes: Ptr<Entry>,
+        table: Ptr<Entry>,
+        tally: Ptr<Tally>,
+        best: Ptr<u64>,
+        output_rows: u32,
+    }
+
+    struct ScanArgs {
+        frame: Ptr<Frame>,
+        outputs: Ptr<Output>,
+        logits: Ptr<f32>,
+        best: Ptr<u64>,
+        vocab: u32,
+        divisor: f32,
+    }
+
+    struct EndArgs {
+        frame: Ptr<Frame>,
+        tally: Ptr<Tally>,
+        best: Ptr<u64>,
+        uses: Range,
+        argmax: Ptr<u32>,
+        report: Ptr<Tally>,
+        finished: Ptr<u64>,
+    }
+}
+
+impl Activations {
+    pub fn only(self, formats: Formats) -> Self {
+        Self { blocks: self.blocks.only_if(formats.blocks), floats: self.floats.only_if(formats.floats) }
+    }
+}
+
+impl Weights {
+    pub fn new(shape: Shape, at: u64) -> Self {
+        Self { at, type_id: shape.ty.id(), rows: shape.rows as u32, tile_bytes: shape.tile_bytes() as u32 }
+    }
+}
+
+impl Range {
+    pub fn of<T>(to: Ptr<T>, from: Ptr<T>, count: usize) -> Self {
+        Self { to: to.0, from: from.0, bytes: (count * size_of::<T>()) as u64 }
+    }
+}

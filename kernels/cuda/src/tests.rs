@@ -1,0 +1,176 @@
+use std::path::PathBuf;
+
+use terrace_scalar::cases::{self, assert_same_bits, random_values, random_weights};
+use terrace_scalar::{Block, Formats, Shape, TensorType};
+
+use crate::args::*;
+use crate::{Card, Form, Kernels, Launch, Ptr, Specialization, Stream, module, nvrtc};
+
+fn shapes(head_size: usize, kv_f32: bool) -> Specialization {
+    let types = TensorType::ALL.to_vec();
+    Specialization {
+        types,
+        hidden: 2048,
+        experts: 128,
+        experts_used: 8,
+        heads: 32,
+        kv_heads: 4,
+        head_size,
+        kv_f32,
+    }
+}
+
+#[test]
+#[ignore = "needs NVRTC"]
+fn compiles_for_every_architecture() {
+    std::thread::scope(|scope| {
+        for (capability, head_size) in [(75, 128), (86, 64), (90, 256), (120, 32)] {
+            scope.spawn(move || {
+                let ([products, f16], [_, f32]) =
+                    (shapes(head_size, false).programs(), shapes(head_size, true).programs());
+                for program in [products, f16, f32] {
+                    let cubin =
+                        nvrtc::compile(&program, capability).unwrap_or_else(|error| panic!("{error}"));
+                    assert!(cubin.starts_with(b"\x7fELF"));
+                }
+            });
+        }
+    });
+}
+
+#[test]
+#[ignore = "needs NVRTC"]
+fn a_damaged_cache_file_is_compiled_again() {
+    let folder = tempfile::tempdir().unwrap();
+    let source = "extern \"C\" __global__ void nothing() {}";
+    let cubin = module::cached(source, 86, folder.path()).unwrap();
+    let path = folder.path().read_dir().unwrap().next().unwrap().unwrap().path();
+    let whole = std::fs::read(&path).unwrap();
+    std::fs::write(&path, &whole[..whole.len() / 2]).unwrap();
+    assert_eq!(module::cached(source, 86, folder.path()).unwrap(), cubin);
+    assert_eq!(std::fs::read(&path).unwrap(), whole);
+}
+
+struct Bench {
+    card: Card,
+    stream: Stream,
+    kernels: Kernels,
+}
+
+impl Bench {
+    fn new() -> Self {
+        let card = Card::open(0).unwrap();
+        let cache: PathBuf = std::env::temp_dir().join("terrace-test-kernels");
+        Self {
+            card,
+            stream: Stream::new(card).unwrap(),
+            kernels: Kernels::load(card, shapes(128, false), &cache).unwrap(),
+        }
+    }
+
+    fn upload<T>(&mut self, values: &[T]) -> Ptr<T> {
+        let address = self.card.allocate(size_of_val(values)).unwrap();
+        // SAFETY: the allocation is new and as large as the slice, which is read before the call returns.
+        unsafe { self.stream.copy(address, values.as_ptr() as u64, size_of_val(values)).unwrap() };
+        Ptr::at(address)
+    }
+
+    fn activations(&mut self, values: &[f32], formats: Formats) -> Activations {
+        let mut blocks = vec![bytemuck::Zeroable::zeroed(); values.len() / 32];
+        terrace_scalar::quantize(values, &mut blocks);
+        Activations { blocks: self.upload::<Block>(&blocks), floats: self.upload(values) }.only(formats)
+    }
+
+    fn run<A>(
+        &mut self,
+        launches: impl IntoIterator<Item = Launch<A>>,
+        output: Ptr<f32>,
+        count: usize,
+    ) -> Vec<f32> {
+        let mut values = vec![0.0; count];
+        // SAFETY: the tests size every buffer by its case, and `values` outlives the copy.
+        unsafe {
+            launches.into_iter().for_each(|launch| self.stream.launch(launch).unwrap());
+            self.stream.copy(values.as_mut_ptr() as u64, output.0, 4 * count).unwrap();
+        }
+        self.stream.synchronize().unwrap();
+        values
+    }
+}
+
+fn tiled(shape: Shape, weights: &[u8]) -> Vec<u8> {
+    let mut tiled = vec![0; shape.tiled_bytes()];
+    terrace_scalar::tile(shape, weights, &mut tiled);
+    tiled
+}
+
+#[test]
+#[ignore = "needs an NVIDIA card"]
+fn gpu_products_equal_the_reference() {
+    let mut bench = Bench::new();
+    for (seed, (shape, tokens)) in (0..).zip(cases::products()) {
+        let (weights, x) = (random_weights(shape, seed), random_values(tokens * shape.cols, seed));
+        let expected: Vec<f32> =
+            x.chunks(shape.cols).flat_map(|x| terrace_scalar::product(shape, &weights, x)).collect();
+        for form in [Form::Narrow, Form::Wide] {
+            let args = ProjectArgs {
+                matrices: [
+                    Weights::new(shape, bench.upload(&tiled(shape, &weights)).0),
+                    Weights::default(),
+                    Weights::default(),
+                ],
+                input: bench.activations(&x, Formats::of([shape.ty])),
+                output: bench.upload(&vec![f32::NAN; expected.len()]),
+                output_stride: shape.rows as u32,
+                cols: shape.cols as u32,
+                tokens: tokens as u32,
+                ..ProjectArgs::default()
+            };
+            let actual = bench.run([bench.kernels.project(form, args)], args.output, expected.len());
+            assert_same_bits(&actual, &expected, format_args!("{shape:?}, {tokens} tokens, {form:?}"));
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs an NVIDIA card"]
+fn gpu_experts_equal_the_reference() {
+    let mut bench = Bench::new();
+    for (seed, (layout, tokens)) in (0..).zip(cases::experts()) {
+        let matrices: [_; 3] =
+            std::array::from_fn(|i| random_weights(layout.shapes()[i], 3 * seed + i as u64));
+        let matrices = [&matrices[0][..], &matrices[1], &matrices[2]];
+        let x = random_values(tokens * layout.gate.cols, seed);
+        let expected: Vec<f32> =
+            x.chunks(layout.gate.cols).flat_map(|x| terrace_scalar::expert(layout, matrices, x)).collect();
+        let mut blob = vec![0; layout.bytes];
+        layout.tile(matrices, &mut blob);
+        let blob = bench.upload(&blob).0;
+        for form in [Form::Narrow, Form::Wide] {
+            let item = |first: usize| Item {
+                blob,
+                first: first as u32,
+                count: form.tokens().min(tokens - first) as u16,
+                pulled: 0,
+            };
+            let items: Vec<_> = (0..tokens).step_by(form.tokens()).map(item).collect();
+            let args = ExpertArgs {
+                items: bench.upload(&items),
+                bounds: bench.upload(&[0, items.len() as u32]),
+                pairs: bench.upload(&(0..tokens as u32).rev().collect::<Vec<_>>()),
+                input: bench.activations(&x, layout.input_formats()),
+                hidden: bench
+                    .activations(&vec![f32::NAN; tokens * layout.gate.rows], Formats::of([layout.down.ty])),
+                rows: bench.upload(&vec![f32::NAN; expected.len()]),
+                experts_used: 1,
+                ..ExpertArgs::default()
+            };
+            let actual = bench.run(
+                bench.kernels.experts(form, tokens, 2, args.for_layout(&layout)),
+                args.rows,
+                expected.len(),
+            );
+            assert_same_bits(&actual, &expected, format_args!("{layout:?}, {tokens} tokens, {form:?}"));
+        }
+    }
+}
