@@ -8,7 +8,7 @@ use serde_json::{Map, Value as Json, json};
 
 use crate::template::{self, Template};
 use crate::tokenizer::{ESCAPE, unescape};
-use crate::{CallForm, Error, Specials, Tokenizer, Tool, ToolCall, Vocabulary};
+use crate::{CallForm, Error, Specials, Thinking, Tokenizer, Tool, ToolCall, Vocabulary};
 
 pub(crate) const THINK_OPEN: &str = "<think>";
 pub(crate) const THINK_CLOSE: &str = "</think>";
@@ -41,17 +41,6 @@ pub enum Role {
     User,
     Assistant,
     Tool,
-}
-
-/// Where an answer starts, relative to the model's thinking block.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Thinking {
-    #[default]
-    Off,
-    /// The model may begin by opening one.
-    Optional,
-    /// The prompt has opened one.
-    Open,
 }
 
 /// A rendered conversation, in which the client's text is escaped.

@@ -5,13 +5,22 @@ use futures_util::StreamExt;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
+use crate::service::off_the_runtime;
 use crate::{Error, limits};
 
 /// An error may quote the value that it is about.
 const MAX_CAUSE_CHARACTERS: usize = 200;
 
+pub async fn parse<T: Send + 'static>(
+    body: Body,
+    translate: impl FnOnce(&mut Fields) -> Result<T, Error> + Send + 'static,
+) -> Result<T, Error> {
+    let bytes = read(body).await?;
+    off_the_runtime(move || translate(&mut Fields::parse(&bytes)?)).await
+}
+
 /// Stops reading as soon as the limit is known to be passed.
-pub async fn read(body: Body) -> Result<Vec<u8>, Error> {
+async fn read(body: Body) -> Result<Vec<u8>, Error> {
     let check = |bytes: u64| match bytes > limits::BODY_BYTES as u64 {
         true => Err(Error::BodyTooLarge { limit_bytes: limits::BODY_BYTES }),
         false => Ok(()),
@@ -33,7 +42,7 @@ pub struct Fields {
 }
 
 impl Fields {
-    pub fn parse(bytes: &[u8]) -> Result<Self, Error> {
+    fn parse(bytes: &[u8]) -> Result<Self, Error> {
         let bytes = bytes.strip_prefix("\u{FEFF}".as_bytes()).unwrap_or(bytes);
         match serde_json::from_slice(bytes) {
             Ok(Value::Object(map)) => Ok(Self { path: String::new(), map }),
@@ -68,6 +77,47 @@ impl Fields {
     /// An object that is absent has no fields.
     pub fn object(&mut self, name: &str) -> Result<Self, Error> {
         Ok(Self { map: self.take_or_default(name)?, path: format!("{}{name}.", self.path) })
+    }
+
+    /// An array of objects.
+    pub fn list<T>(
+        &mut self,
+        name: &str,
+        mut read: impl FnMut(&mut Self) -> Result<T, Error>,
+    ) -> Result<Vec<T>, Error> {
+        let items: Vec<Map<String, Value>> = self.take_or_default(name)?;
+        let read_item =
+            |(index, map)| read(&mut Self { map, path: format!("{}{name}[{index}].", self.path) });
+        items.into_iter().enumerate().map(read_item).collect()
+    }
+
+    /// An object as JSON text, which is empty if the object is absent.
+    pub fn json(&mut self, name: &str) -> Result<String, Error> {
+        Ok(self.take(name)?.map(|map| Value::Object(map).to_string()).unwrap_or_default())
+    }
+
+    /// A string, or an array of text parts.
+    pub fn texts(&mut self, name: &str) -> Result<Vec<String>, Error> {
+        if !self.peek(name).is_array() {
+            return Ok(self.take(name)?.into_iter().collect());
+        }
+        self.list(name, |part| match part.require::<String>("type")?.as_str() {
+            kind @ ("text" | "refusal") => part.require(kind),
+            other => Err(part.not_text(other)),
+        })
+    }
+
+    pub fn not_text(&self, kind: &str) -> Error {
+        self.invalid("type", &format!("is {kind:?}, but the model reads text only"))
+    }
+
+    /// A string that must be one of `choices`.
+    pub fn choose<T: Copy>(&mut self, name: &str, choices: &[(&str, T)]) -> Result<T, Error> {
+        let given: String = self.require(name)?;
+        choices.iter().find_map(|&(word, choice)| (word == given).then_some(choice)).ok_or_else(|| {
+            let words: Vec<_> = choices.iter().map(|&(word, _)| word).collect();
+            self.invalid(name, &format!("is {given:?}, but must be one of {}", words.join(", ")))
+        })
     }
 
     /// Refuses each parameter that is set to anything but the JSON value that turns it off.

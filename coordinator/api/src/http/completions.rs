@@ -23,6 +23,7 @@ pub struct Completions {
 
 impl Dialect for Completions {
     fn read(body: &mut Fields, model: &str) -> Result<(GenerateRequest, Self), Error> {
+        body.refuse(&[("max_completion_tokens", "null"), ("tools", "[]")])?;
         let request = GenerateRequest {
             input: Some(prompt(body)?),
             max_tokens: body.take("max_tokens")?.or(Some(DEFAULT_MAX_TOKENS)),

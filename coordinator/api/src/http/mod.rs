@@ -1,7 +1,10 @@
 //! The HTTP endpoints. Each translates JSON to a call of the service, and its answer back.
 
 mod body;
+mod chat;
 mod completions;
+mod messages;
+mod metrics;
 mod openai;
 mod reply;
 
@@ -32,9 +35,13 @@ pub async fn serve(listener: TcpListener, front: Front) {
 fn routes(front: Front) -> Router {
     Router::new()
         .route("/status", get(status))
+        .route("/metrics", get(metrics::metrics))
         .route("/v1/models", get(models))
         .route("/v1/models/{*name}", get(model))
         .route("/v1/completions", post(reply::generate::<completions::Completions>))
+        .route("/v1/chat/completions", post(reply::generate::<chat::ChatCompletions>))
+        .route("/v1/messages", post(reply::generate::<messages::Messages>))
+        .route("/v1/messages/count_tokens", post(messages::count_tokens))
         .fallback(async |uri: Uri| Error::NoEndpoint(uri.path().into()))
         .method_not_allowed_fallback(async |method: Method, uri: Uri| Error::WrongMethod {
             method: method.to_string(),

@@ -37,14 +37,10 @@ pub trait Dialect: Sized + Send + 'static {
 }
 
 pub async fn generate<D: Dialect>(State(front): State<Front>, body: Body) -> Result<Response, Error> {
-    let bytes = body::read(body).await?;
     let service = front.service()?;
     let model = service.name().to_string();
-    let (streamed, (request, dialect)) = off_the_runtime(move || {
-        let mut body = Fields::parse(&bytes)?;
-        Ok((body.take_or_default("stream")?, D::read(&mut body, &model)?))
-    })
-    .await?;
+    let translate = move |body: &mut Fields| Ok((body.take_or_default("stream")?, D::read(body, &model)?));
+    let (streamed, (request, dialect)) = body::parse(body, translate).await?;
     let generation = service.generate(request).await?;
     if streamed {
         return Ok(events(generation, dialect));

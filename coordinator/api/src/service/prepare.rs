@@ -8,10 +8,15 @@ use super::generation::Answer;
 use crate::v1::{self, generate_request};
 use crate::{Error, limits, random};
 
+/// The lowest bias.
+const BAN: f32 = -100.0;
+
 #[derive(Default)]
 pub struct Input {
     pub tokens: Vec<u32>,
     pub structure: Structure,
+    /// The opening of a call, where the request forbids calls.
+    pub banned_token: Option<u32>,
 }
 
 pub fn prepare(
@@ -24,18 +29,26 @@ pub fn prepare(
         limits::check("bytes in a stop string", stop.len(), limits::STOP_STRING_BYTES)?;
     }
     let tokenizer = text.tokenizer();
-    let input = read_input(text, request.input, bounds.context_tokens)?;
-    let engine_request = Request {
-        prompt: input.tokens,
+    let Input { tokens, mut structure, banned_token } =
+        read_input(text, request.input, bounds.context_tokens)?;
+    structure.schema = chat::schema("the answer's schema", &request.json_schema)?;
+    if request.ignore_eos && structure.needs_grammar() {
+        return Err(Error::Invalid("ignore_eos cannot go with a schema or an enforced tool call".into()));
+    }
+    let mut given_sampling = request.sampling.unwrap_or_default();
+    given_sampling.logit_bias.extend(banned_token.map(|id| (id, BAN)));
+    let mut engine_request = Request {
+        prompt: tokens,
         max_tokens: request.max_tokens.map_or(bounds.context_tokens, |tokens| tokens as usize),
-        sampling: sampling(request.sampling.unwrap_or_default())?,
+        sampling: sampling(given_sampling)?,
         stop_tokens: if request.ignore_eos { Vec::new() } else { tokenizer.end_tokens().into() },
         logprobs: request.logprobs.map(|count| count as usize),
         prompt_logprobs: request.echo && request.logprobs.is_some(),
         constraint: None,
     };
     engine_request.check(bounds)?;
-    let decoder = Decoder::new(tokenizer.clone(), input.structure, request.stop);
+    engine_request.constraint = text.constraint(&structure)?;
+    let decoder = Decoder::new(tokenizer.clone(), structure, request.stop);
     let answer = Answer::new(tokenizer.clone(), decoder, &engine_request, request.echo);
     Ok((engine_request, answer))
 }

@@ -12,14 +12,7 @@ use sections::{Piece, Sections};
 use stop::StopFilter;
 use utf8::Utf8Joiner;
 
-use crate::{Thinking, Tokenizer, ToolCall, Tools};
-
-/// What an answer may hold besides text. The default is nothing, as in a plain completion.
-#[derive(Clone, Debug, Default)]
-pub struct Structure {
-    pub thinking: Thinking,
-    pub tools: Option<Tools>,
-}
+use crate::{Structure, Tokenizer, ToolCall};
 
 /// A further part of an answer.
 #[derive(Clone, Debug, Default, PartialEq)]

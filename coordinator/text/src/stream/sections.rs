@@ -1,10 +1,10 @@
 //! Sorts an answer's characters into reasoning, text and tool calls. The newlines that frame a marker
 //! are dropped. A call's opening that no well-formed call follows stays text.
 
-use super::{Structure, start_of_doubt};
+use super::start_of_doubt;
 use crate::chat::{THINK_CLOSE, THINK_OPEN};
 use crate::tools::NoCall;
-use crate::{Thinking, ToolCall, Tools};
+use crate::{Structure, Thinking, ToolCall, Tools};
 
 /// A call is parsed from its start each time, so a long one is tried only when it may have closed.
 const ALWAYS_PARSED_BYTES: usize = 256;
@@ -26,7 +26,7 @@ pub struct Sections {
 }
 
 impl Sections {
-    pub fn new(Structure { thinking, tools }: Structure) -> Self {
+    pub fn new(Structure { thinking, tools, .. }: Structure) -> Self {
         let after_think_marker = thinking == Thinking::Open;
         Self { thinking, tools, held: String::new(), in_call: false, after_call: false, after_think_marker }
     }

@@ -1,7 +1,7 @@
 //! Tools, and the three forms in which models call them.
 
 mod parse;
-mod schema;
+pub(crate) mod schema;
 
 pub(crate) use parse::NoCall;
 use serde_json::{Map, Value, json};
@@ -40,15 +40,6 @@ impl ToolCall {
     }
 }
 
-/// The calls that an answer may hold.
-#[derive(Clone, Debug)]
-pub struct Tools {
-    pub form: CallForm,
-    pub tools: Vec<Tool>,
-    /// The answer ends with its first call.
-    pub single_call: bool,
-}
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum CallForm {
     /// `<tool_call>{"name": "f", "arguments": {"x": 1}}</tool_call>`
@@ -77,8 +68,8 @@ impl CallForm {
     }
 }
 
-const CALL_CLOSE: &str = "</tool_call>";
-const FUNCTION_OPEN: &str = "<function=";
-const FUNCTION_CLOSE: &str = "</function>";
-const PARAMETER_OPEN: &str = "<parameter=";
-const PARAMETER_CLOSE: &str = "</parameter>";
+pub(crate) const CALL_CLOSE: &str = "</tool_call>";
+pub(crate) const FUNCTION_OPEN: &str = "<function=";
+pub(crate) const FUNCTION_CLOSE: &str = "</function>";
+pub(crate) const PARAMETER_OPEN: &str = "<parameter=";
+pub(crate) const PARAMETER_CLOSE: &str = "</parameter>";

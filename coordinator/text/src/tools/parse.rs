@@ -4,7 +4,8 @@
 use serde_json::{Map, Value};
 
 use super::{CALL_CLOSE, FUNCTION_CLOSE, FUNCTION_OPEN, PARAMETER_CLOSE, PARAMETER_OPEN};
-use super::{CallForm, ToolCall, Tools, schema};
+use super::{CallForm, ToolCall, schema};
+use crate::Tools;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum NoCall {
