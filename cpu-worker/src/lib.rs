@@ -1,0 +1,101 @@
+//! The expert pool: a helper that computes any expert, from the store or the model file. It also fills the store.
+
+mod orders;
+mod store;
+
+use std::path::Path;
+use std::sync::{Arc, mpsc};
+
+use anyhow::{Context, Result};
+use terrace_model::Model;
+use terrace_proto::worker::{DeviceInfo, Landed, LoadRequest, Loaded, OpenRequest, ReserveRequest, Reserved};
+use terrace_proto::worker::{command, event};
+use terrace_proto::{Board, Events, Helper, Memory, Service, WorkerId};
+use terrace_simd::{Level, Threads};
+
+use crate::orders::Orders;
+use crate::store::Store;
+
+/// Serves the coordinator on `socket`, until it ends the process.
+pub fn run(socket: &Path) -> Result<()> {
+    terrace_proto::serve(socket, CpuWorker::default())
+}
+
+#[derive(Default)]
+struct CpuWorker {
+    attached: Option<Attached>,
+    store: Option<Memory>,
+}
+
+struct Attached {
+    board: Arc<Board>,
+    model: Model,
+    orders: Orders,
+    threads: Threads,
+}
+
+impl Service for CpuWorker {
+    fn open(&mut self, _request: OpenRequest) -> Result<DeviceInfo> {
+        Ok(DeviceInfo { name: "cpu".into(), kind: "host".into(), free_bytes: 0, total_bytes: 0 })
+    }
+
+    fn load(&mut self, request: LoadRequest) -> Result<Loaded> {
+        let board = Arc::new(Board::attach(&request.board_name, request.bulk_fd)?);
+        board.start_heartbeat(WorkerId::Cpu)?;
+        let (level, model) = (Level::choose(&request.simd)?, Model::open(Path::new(&request.model_path))?);
+        let threads = Threads {
+            count: request.threads as usize,
+            cores: request.cores.iter().map(|&core| core as usize).collect(),
+            scarce: request.shares_hardware,
+        };
+        tracing::debug!(%level, threads = threads.count, "starting the expert pool");
+        let orders = Orders::new(model.spec(), level, &threads)?;
+        let scratch_bytes = orders.scratch_bytes() as u64;
+        self.attached = Some(Attached { board, model, orders, threads });
+        Ok(Loaded { scratch_bytes, ..Loaded::default() })
+    }
+
+    fn reserve(&mut self, request: ReserveRequest) -> Result<Reserved> {
+        self.store = Some(Memory::map(request.store_fd).context("cannot map the expert store")?);
+        Ok(Reserved::default())
+    }
+
+    fn run(&mut self, events: Events) -> Result<Box<dyn FnMut(command::Kind) + Send>> {
+        let Attached { board, model, mut orders, threads } =
+            self.attached.take().context("Run before Load")?;
+        let store = Arc::new(Store::new(model, self.store.take().context("Run before Reserve")?));
+
+        let served = Arc::clone(&store);
+        events.spawn("pool-0", move |_| {
+            let Err(error) =
+                board.help(Helper::Cpu, threads.scarce, |order| orders.fill(&served, order).map(|()| 0));
+            Err(error)
+        })?;
+
+        let mapped = Arc::clone(&store);
+        events.spawn("page-tables", move |_| {
+            mapped.fill_page_tables();
+            Ok(())
+        })?;
+
+        let (rounds, incoming) = mpsc::channel::<terrace_proto::worker::Round>();
+        events.spawn("rounds", move |events| {
+            incoming.into_iter().try_for_each(|round| {
+                store.load(&round.moves)?;
+                events.send(event::Kind::Landed(Landed { round: round.id, ..Landed::default() }));
+                Ok(())
+            })
+        })?;
+
+        Ok(Box::new(move |command| match command {
+            // If that thread has ended, it has reported why.
+            command::Kind::Round(round) => _ = rounds.send(round),
+            command::Kind::Window(_) => {
+                events.send(event::Kind::Fault("the cpu-worker runs no windows".into()))
+            }
+        }))
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,79 @@
+//! Computes the rows that a stage asks for.
+
+use std::sync::{Mutex, OnceLock};
+
+use anyhow::{Context, Result, bail};
+use terrace_model::{Model, Spec};
+use terrace_proto::{Job, Memory, Order, Place};
+use terrace_simd::{ExpertJob, Input, Kernels, Level, Pool, Threads};
+
+use crate::store::Store;
+
+pub struct Orders {
+    kernels: Kernels,
+    /// Room for a blob for each thread, for experts that are only in the file. Untouched until then.
+    scratch: Memory,
+}
+
+impl Orders {
+    pub fn new(spec: &Spec, level: Level, threads: &Threads) -> Result<Self> {
+        let mut kernels = Kernels::new(level, threads).context("cannot start the expert pool's threads")?;
+        let largest_blob = spec.layers.iter().map(|layer| layer.experts.layout.bytes).max().unwrap_or(0);
+        let scratch = Memory::private(kernels.pool().threads() * largest_blob);
+        Ok(Self { kernels, scratch: scratch.context("cannot map the expert pool's scratch memory")? })
+    }
+
+    pub fn scratch_bytes(&self) -> usize {
+        self.scratch.len()
+    }
+
+    pub fn fill(&mut self, store: &Store, order: Order<'_>) -> Result<()> {
+        self.kernels.pool().pin_caller();
+        store.note_an_order();
+        let spec = store.model.spec();
+        let layout = &spec.layers[order.layer].experts.layout;
+        let input =
+            (Input { blocks: bytemuck::cast_slice(order.blocks), floats: order.floats }, spec.experts_used);
+        let pairs = |job: &Job| &order.pairs[job.first as usize..][..job.count as usize];
+
+        let (mut in_ram, mut in_file) = (Vec::with_capacity(order.jobs.len()), Vec::new());
+        for job in order.jobs {
+            match Place::from_word(job.place) {
+                Place::Ram(offset) => {
+                    // SAFETY: the order is answered only after we return.
+                    let blob = unsafe { store.blob(offset, layout.bytes) }?;
+                    in_ram.push(ExpertJob { blob, pairs: pairs(job) });
+                }
+                Place::File => in_file.push(*job),
+                place => bail!("the cpu-worker cannot read an expert from {place:?}"),
+            }
+        }
+        self.kernels.experts(layout, &in_ram, input, order.rows);
+
+        for jobs in in_file.chunks(self.scratch.len() / layout.bytes) {
+            // SAFETY: the memory is private, and this is its only slice.
+            let blobs = unsafe { self.scratch.slice_mut(0, jobs.len() * layout.bytes) };
+            read_blobs(self.kernels.pool(), &store.model, order.layer, jobs, blobs)?;
+            let blobs = blobs.chunks_exact(layout.bytes);
+            let jobs: Vec<_> =
+                blobs.zip(jobs).map(|(blob, job)| ExpertJob { blob, pairs: pairs(job) }).collect();
+            self.kernels.experts(layout, &jobs, input, order.rows);
+        }
+        Ok(())
+    }
+}
+
+/// Tiles the jobs' experts from the file into `blobs`, one on each thread.
+fn read_blobs(pool: &mut Pool, model: &Model, layer: usize, jobs: &[Job], blobs: &mut [u8]) -> Result<()> {
+    let unread = Mutex::new(blobs.chunks_exact_mut(blobs.len() / jobs.len()).zip(jobs));
+    let failure = OnceLock::new();
+    pool.for_each(jobs.len(), |_| {
+        let next = unread.lock().expect("a panic ends the process").next();
+        if let Some((blob, job)) = next
+            && let Err(error) = model.read_expert(layer, job.expert as usize, blob)
+        {
+            failure.get_or_init(|| error);
+        }
+    });
+    failure.into_inner().map_or(Ok(()), |error| Err(error.into()))
+}

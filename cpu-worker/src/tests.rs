@@ -1,0 +1,90 @@
+use terrace_model::synthetic::{Architecture, Mix, Synthetic};
+use terrace_proto::worker::Move;
+use terrace_proto::{Job, Order, Place};
+use terrace_scalar::cases::{assert_same_bits, random_values};
+use terrace_scalar::{Block, expert, quantize};
+
+use super::*;
+
+const PLACE_BYTES: u64 = 1 << 20;
+const PLACES: u64 = 12;
+
+fn settings() -> Synthetic {
+    Synthetic { mix: Mix::EveryType, layers: 2, experts: 6, ..Synthetic::new(Architecture::Qwen3Moe) }
+}
+
+fn empty_store() -> Store {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    settings().write(file.path()).unwrap();
+    Store::new(Model::open(file.path()).unwrap(), Memory::private((PLACES * PLACE_BYTES) as usize).unwrap())
+}
+
+fn from_file(expert: u32, to: Place) -> Move {
+    Move { expert, from: Place::File.word(), to: to.word() }
+}
+
+/// Two tokens, whose eight pairs go to the layer's six experts.
+fn fill(store: &Store, layer: usize, x: &[f32], place_of: impl Fn(u32) -> Place) -> Result<Vec<f32>> {
+    let job = |expert: u32| {
+        let (first, count) = if expert < 2 { (2 * expert, 2) } else { (expert + 2, 1) };
+        Job { expert, place: place_of(expert).word(), first, count }
+    };
+    let (mut blocks, mut rows) = (vec![Block::default(); x.len() / 32], vec![f32::NAN; 4 * x.len()]);
+    quantize(x, &mut blocks);
+    let (jobs, pairs) = (&[0, 1, 2, 3, 4, 5].map(job), &[0, 4, 1, 5, 2, 3, 6, 7]);
+    let order = Order {
+        layer,
+        tokens: 2,
+        jobs,
+        pairs,
+        blocks: bytemuck::cast_slice(&blocks),
+        floats: x,
+        rows: &mut rows,
+    };
+    Orders::new(store.model.spec(), Level::best(), &Threads::unpinned(2))?.fill(store, order)?;
+    Ok(rows)
+}
+
+fn reference(model: &Model, layer: usize, number: usize, x: &[f32]) -> Vec<f32> {
+    let experts = &model.spec().layers[layer].experts;
+    let matrices = [&experts.gate, &experts.up, &experts.down].map(|stack| {
+        let bytes = model.gguf().mapped(stack);
+        bytes.chunks(bytes.len() / model.spec().experts).nth(number).unwrap()
+    });
+    expert(experts.layout, matrices, x)
+}
+
+#[test]
+fn rows_are_the_same_from_the_store_and_from_the_file() {
+    let (store, hidden) = (empty_store(), settings().hidden);
+    let place = |number: u32| Place::Ram((PLACES - 1 - u64::from(number)) * PLACE_BYTES);
+    store.load(&(0..12).map(|number| from_file(number, place(number))).collect::<Vec<_>>()).unwrap();
+    let x = random_values(2 * hidden, 1);
+    for layer in 0..2 {
+        let row = |(pair, number)| reference(&store.model, layer, number, &x[pair / 4 * hidden..][..hidden]);
+        let expected: Vec<f32> = [0, 1, 2, 3, 0, 1, 4, 5].into_iter().enumerate().flat_map(row).collect();
+        for in_ram in [0, 1, 6] {
+            let place_of =
+                |expert| if expert < in_ram { place(6 * layer as u32 + expert) } else { Place::File };
+            let rows = fill(&store, layer, &x, place_of).unwrap();
+            assert_same_bits(&rows, &expected, format!("layer {layer}, {in_ram} experts in RAM"));
+        }
+    }
+}
+
+#[test]
+fn places_that_it_cannot_reach_are_errors() {
+    let (store, x) = (empty_store(), random_values(2 * settings().hidden, 1));
+    let past_the_end = Place::Ram(PLACES * PLACE_BYTES - 1024);
+    let outcomes = [
+        (store.load(&[from_file(0, past_the_end)]), "outside a store"),
+        (store.load(&[from_file(12, Place::Ram(0))]), "no expert 12"),
+        (store.load(&[from_file(0, Place::Slot(0))]), "cannot move expert 0"),
+        (fill(&store, 0, &x, |_| past_the_end).map(drop), "outside a store"),
+        (fill(&store, 0, &x, |_| Place::Peer(0)).map(drop), "cannot read an expert"),
+    ];
+    for (outcome, words) in outcomes {
+        let message = outcome.unwrap_err().to_string();
+        assert!(message.contains(words), "{message}");
+    }
+}

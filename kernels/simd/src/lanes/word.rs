@@ -1,0 +1,58 @@
+//! One lane, in plain Rust.
+
+use half::f16;
+
+use super::{Coding, Floats, Lanes};
+
+#[derive(Clone, Copy)]
+pub(crate) struct Word(u32);
+
+operators! { Word:
+    Add::add(a, b: Self) = a.wrapping_add(b.0);
+    Sub::sub(a, b: Self) = a.wrapping_sub(b.0);
+    Mul::mul(a, b: Self) = a.wrapping_mul(b.0);
+    BitAnd::bitand(a, b: Self) = a & b.0;
+    BitOr::bitor(a, b: Self) = a | b.0;
+    BitXor::bitxor(a, b: Self) = a ^ b.0;
+    Shl::shl(a, bits: usize) = a << bits;
+    Shr::shr(a, bits: usize) = a >> bits;
+}
+
+impl Lanes for Word {
+    const COUNT: usize = 1;
+    type Floats = f32;
+
+    intrinsics! {
+        fn splat(value: u32) -> Self { Self(value) }
+        fn load(bytes: &[u8]) -> Self { Self(u32::from_le_bytes(bytes.as_chunks().0[0])) }
+        fn shift_signed(self, bits: usize) -> Self { Self((self.0 as i32 >> bits) as u32) }
+        fn to_floats(self) -> f32 { self.0 as i32 as f32 }
+        fn as_floats(self) -> f32 { f32::from_bits(self.0) }
+        fn low_f16(self) -> f32 { f32::load_f16(&self.0.to_le_bytes()) }
+    }
+
+    #[inline]
+    fn dot(w: &[Self], coding: Coding, q: &[u32], q_sum: i32) -> Self {
+        let mut sum = -i32::from(coding.offset) * q_sum;
+        for (w, q) in w.iter().zip(q) {
+            for (w, q) in w.0.to_le_bytes().into_iter().zip(q.to_le_bytes()) {
+                sum += i32::from(w) * i32::from(q as i8);
+            }
+        }
+        Self(sum as u32)
+    }
+}
+
+impl Floats for f32 {
+    intrinsics! {
+        fn splat(value: f32) -> Self { value }
+        fn load(values: &[f32]) -> Self { values[0] }
+        fn store(self, values: &mut [f32]) { values[0] = self }
+        fn mul_add(self, factor: Self, addend: Self) -> Self { f32::mul_add(self, factor, addend) }
+    }
+
+    #[inline(never)]
+    fn load_f16(bytes: &[u8]) -> Self {
+        f16::from_le_bytes([bytes[0], bytes[1]]).to_f32_const()
+    }
+}

@@ -1,0 +1,127 @@
+//! The machine's ceiling and the pool's rate, for benchmarks and diagnosis. Each takes under a second.
+
+use std::hint::black_box;
+use std::io;
+use std::time::{Duration, Instant};
+
+use memmap2::{Advice, MmapMut};
+use terrace_scalar::{ExpertLayout, Shape, TensorType, cases};
+
+use crate::prefetch::{AHEAD_BYTES, prefetch};
+use crate::project::nth_range;
+use crate::shared::Shared;
+use crate::{ExpertJob, Kernels, Level, Pool, Prepared, Threads};
+
+/// Far more than a last-level cache.
+const REGION_BYTES: usize = 768 << 20;
+const READ_ROUND_BYTES: usize = 128 << 20;
+const READ_TASK_BYTES: usize = 1 << 20;
+const MEASURE_FOR: Duration = Duration::from_millis(250);
+
+/// What the pool is asked for at a time.
+#[derive(Clone, Copy, Debug)]
+pub struct Load {
+    pub ty: TensorType,
+    pub experts: usize,
+    /// For each expert.
+    pub tokens: usize,
+}
+
+impl Load {
+    /// The hardest case: the whole pool on one expert, for one token.
+    pub const ONE_MISS: Self = Self { ty: TensorType::Q4K, experts: 1, tokens: 1 };
+
+    /// Experts have the shape of Qwen3-30B-A3B's.
+    pub fn layout(self) -> ExpertLayout {
+        let gate = Shape { ty: self.ty, rows: 768, cols: 2048 };
+        ExpertLayout::new(gate, gate, Shape { ty: self.ty, rows: gate.cols, cols: gate.rows })
+    }
+}
+
+/// Bytes a second that `threads` read from RAM when they do nothing else.
+pub fn ram_read_rate(threads: usize) -> io::Result<f64> {
+    let mut kernels = Kernels::new(Level::best(), &Threads::unpinned(threads))?;
+    let region = repeated(kernels.pool(), &vec![1; READ_TASK_BYTES])?;
+    let mut rounds = region.chunks_exact(READ_ROUND_BYTES).cycle();
+    let seconds = median_seconds(|| kernels.read_through(rounds.next().expect("the region holds a round")));
+    Ok(READ_ROUND_BYTES as f64 / seconds)
+}
+
+impl Kernels {
+    /// Reads every byte, and does nothing with it.
+    pub fn read_through(&mut self, bytes: &[u8]) {
+        self.pool.for_each(bytes.len().div_ceil(READ_TASK_BYTES), |task| {
+            read(self.level, &bytes[nth_range(task, READ_TASK_BYTES, bytes.len())]);
+        });
+    }
+}
+
+fn read(level: Level, bytes: &[u8]) {
+    const STEP_BYTES: usize = 256;
+    level.vectorized(
+        #[inline(always)]
+        || {
+            let mut sums = [0u8; STEP_BYTES];
+            for step in bytes.as_chunks::<STEP_BYTES>().0 {
+                prefetch(step, AHEAD_BYTES, STEP_BYTES);
+                for index in 0..STEP_BYTES {
+                    sums[index] ^= step[index];
+                }
+            }
+            black_box(sums);
+        },
+    );
+}
+
+/// Bytes a second of Q4_K experts that the pool computes from RAM, one expert and token at a time.
+pub fn expert_rate(level: Level, threads: usize) -> io::Result<f64> {
+    expert_rate_under(Load::ONE_MISS, level, &Threads::unpinned(threads))
+}
+
+/// Bytes a second of experts that the pool computes from RAM.
+pub fn expert_rate_under(load: Load, level: Level, threads: &Threads) -> io::Result<f64> {
+    let (mut kernels, layout) = (Kernels::new(level, threads)?, load.layout());
+    let mut blob = vec![0; layout.bytes];
+    let matrices = layout.shapes().map(|shape| cases::random_weights(shape, 1));
+    layout.tile(matrices.each_ref().map(Vec::as_slice), &mut blob);
+    let region = repeated(kernels.pool(), &blob)?;
+
+    let (width, mut prepared) = (layout.gate.cols, Prepared::default());
+    let values = cases::random_values(load.tokens * width, 2);
+    kernels.prepare((&values, width), None, layout.input_formats(), &mut prepared);
+    let pairs_of = |rank| (0..load.tokens).map(|token| (token * load.experts + rank) as u32).collect();
+    let pairs: Vec<Vec<u32>> = (0..load.experts).map(pairs_of).collect();
+    let mut rows = vec![0.0; load.experts * values.len()];
+    let mut blobs = region.chunks_exact(layout.bytes).cycle();
+    let seconds = median_seconds(|| {
+        let jobs: Vec<_> =
+            pairs.iter().zip(&mut blobs).map(|(pairs, blob)| ExpertJob { blob, pairs }).collect();
+        kernels.experts(&layout, &jobs, (prepared.input(), load.experts), &mut rows);
+    });
+    Ok((load.experts * layout.bytes) as f64 / seconds)
+}
+
+/// Copies of `pattern`, in huge pages as the expert store is.
+fn repeated(pool: &mut Pool, pattern: &[u8]) -> io::Result<MmapMut> {
+    let copies = REGION_BYTES / pattern.len();
+    let mut region = MmapMut::map_anon(copies * pattern.len())?;
+    // A refusal costs only speed.
+    let _ = region.advise(Advice::HugePage);
+    let shared = Shared::new(&mut region);
+    pool.for_each(copies, |copy| {
+        // SAFETY: each task has its own copy.
+        unsafe { shared.part_mut(copy * pattern.len(), pattern.len()) }.copy_from_slice(pattern);
+    });
+    Ok(region)
+}
+
+fn median_seconds(mut work: impl FnMut()) -> f64 {
+    let (began, mut times) = (Instant::now(), Vec::new());
+    while times.len() < 3 || began.elapsed() < MEASURE_FOR {
+        let began = Instant::now();
+        work();
+        times.push(began.elapsed());
+    }
+    times.sort_unstable();
+    times[times.len() / 2].as_secs_f64()
+}

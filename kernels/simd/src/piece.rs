@@ -1,0 +1,216 @@
+//! Attention of a few queries over one piece of one KV head, and the merging of pieces.
+//!
+//! A piece holds V as [position][value] and then K as [value][position]. So the lanes of both products are
+//! separate results, each one chain of `fma` in ascending order, and their bits depend on nothing else.
+
+use std::ops::Range;
+
+use bytemuck::{Pod, Zeroable};
+use terrace_scalar::exp;
+
+use crate::lanes::{Floats, Lanes};
+use crate::level::Kernel;
+use crate::rows::{CHAINS, rank};
+
+/// Positions in a piece, which is also a page of the KV cache.
+pub const PIECE_TOKENS: usize = 128;
+
+/// Queries that share one reading of a piece.
+pub(crate) const TILE_QUERIES: usize = 16;
+
+pub(crate) const MOST_HEAD_VALUES: usize = 512;
+
+/// Products are computed in strips of up to this many columns. Past a short row of V, the last strip reads
+/// the next row or K, and makes results that nobody uses.
+const STRIP_VALUES: usize = 64;
+
+/// A query's attention so far, not yet divided by `sum`.
+#[repr(C)]
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
+pub(crate) struct Softmax {
+    pub max: f32,
+    pub sum: f32,
+}
+
+impl Softmax {
+    /// Takes in the next piece, and its weighted values. The first piece is taken as it is.
+    #[inline(always)]
+    pub fn merge(&mut self, values: &mut [f32], piece: usize, next: Self, next_values: &[f32]) {
+        let next_values = &next_values[..values.len()];
+        if piece == 0 {
+            *self = next;
+            return values.copy_from_slice(next_values);
+        }
+        let max = if next.max > self.max { next.max } else { self.max };
+        let (old, new) = (exp(self.max - max), exp(next.max - max));
+        *self = Self { max, sum: self.sum.mul_add(old, next.sum * new) };
+        for (value, next) in values.iter_mut().zip(next_values) {
+            *value = value.mul_add(old, next * new);
+        }
+    }
+}
+
+/// What one piece gives a tile of queries.
+#[repr(C, align(64))]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub(crate) struct Partial {
+    scores: [[f32; PIECE_TOKENS]; TILE_QUERIES],
+    /// Rows of `stride(head_size)`.
+    values: [[f32; MOST_HEAD_VALUES]; TILE_QUERIES],
+    softmax: [Softmax; TILE_QUERIES],
+}
+
+fn stride(head_size: usize) -> usize {
+    head_size.next_multiple_of(STRIP_VALUES)
+}
+
+impl Partial {
+    #[inline(always)]
+    pub fn of(&self, query: usize, head_size: usize) -> (Softmax, &[f32]) {
+        (self.softmax[query], &self.values.as_flattened()[query * stride(head_size)..][..head_size])
+    }
+}
+
+pub(crate) struct Piece<'a, const F16: bool> {
+    pub stored: &'a [u8],
+    pub head_size: usize,
+    pub scale: f32,
+    pub queries: &'a [&'a [f32]],
+    /// How many of the piece's positions each query sees. Ascending; a query that sees none gets garbage.
+    pub visible: &'a [usize],
+    pub partial: &'a mut Partial,
+}
+
+impl<const F16: bool> Kernel for Piece<'_, F16> {
+    #[inline(always)]
+    fn run<L: Lanes>(self) {
+        let Partial { scores, values, softmax } = self.partial;
+        let (size, stride, count) = (self.head_size, stride(self.head_size), self.queries.len());
+        let keys = Stored::<F16> { bytes: &self.stored[self.stored.len() / 2..], row_values: PIECE_TOKENS };
+        let scores = &mut scores[..count];
+        scores.as_flattened_mut().fill(0.0);
+        let results = (scores.as_flattened_mut(), PIECE_TOKENS);
+        keys.accumulate::<L>(self.queries, 0..size, self.visible[count - 1], results);
+
+        let mut weights: [&[f32]; TILE_QUERIES] = [&[]; TILE_QUERIES];
+        for (query, scores) in scores.iter_mut().enumerate() {
+            softmax[query] = exponentiate(scores, self.visible[query], self.scale);
+            weights[query] = scores;
+        }
+
+        let stored = Stored::<F16> { bytes: self.stored, row_values: size };
+        let values = &mut values.as_flattened_mut()[..count * stride];
+        values.fill(0.0);
+        // Queries go on together for as long as they all see the positions, so a masked one is never read.
+        let mut seen = 0;
+        for (first, &visible) in self.visible.iter().enumerate() {
+            if visible > seen {
+                let results = (&mut values[first * stride..], stride);
+                stored.accumulate::<L>(&weights[first..count], seen..visible, size, results);
+                seen = visible;
+            }
+        }
+    }
+}
+
+/// Turns the first `visible` scores into weights.
+#[inline(always)]
+fn exponentiate(scores: &mut [f32; PIECE_TOKENS], visible: usize, scale: f32) -> Softmax {
+    let scores = &mut scores[..visible.next_multiple_of(CHAINS)];
+    let Some(&first) = scores.first() else { return Softmax::default() };
+    scores[visible..].fill(first);
+    let mut top = i32::MIN;
+    for score in scores.iter_mut() {
+        *score *= scale;
+        top = top.max(rank(*score));
+    }
+    let max = f32::from_bits(top.unsigned_abs()).copysign(top as f32);
+    for score in scores.iter_mut() {
+        // `exp` would hide a NaN; the product with zero keeps it.
+        *score = (*score - max).mul_add(0.0, exp(*score - max));
+    }
+    scores[visible..].fill(0.0);
+    let mut chains = [0.0f32; CHAINS];
+    for weights in scores.as_chunks::<CHAINS>().0 {
+        for chain in 0..CHAINS {
+            chains[chain] += weights[chain];
+        }
+    }
+    for half in [8, 4, 2, 1] {
+        for chain in 0..half {
+            chains[chain] += chains[chain + half];
+        }
+    }
+    Softmax { max, sum: chains[0] }
+}
+
+/// K or V of a piece, as a row-major matrix.
+#[derive(Clone, Copy)]
+struct Stored<'a, const F16: bool> {
+    bytes: &'a [u8],
+    row_values: usize,
+}
+
+impl<const F16: bool> Stored<'_, F16> {
+    /// Adds to each row of `results` the stored `rows`, weighted by its own `factors`.
+    #[inline(always)]
+    fn accumulate<L: Lanes>(
+        self,
+        factors: &[&[f32]],
+        rows: Range<usize>,
+        columns: usize,
+        (results, stride): (&mut [f32], usize),
+    ) {
+        let mut first = 0;
+        while first < factors.len() {
+            let (factors, results) = (&factors[first..], (&mut results[first * stride..], stride));
+            first += match factors.len() {
+                4.. => self.strips::<L, 4, 2>(factors, rows.clone(), columns, results),
+                2.. => self.strips::<L, 2, 4>(factors, rows.clone(), columns, results),
+                _ => self.strips::<L, 1, 4>(factors, rows.clone(), columns, results),
+            };
+        }
+    }
+
+    /// `accumulate` for the first `QUERIES` factors, with `QUERIES * VECTORS` sums in registers.
+    #[inline(always)]
+    fn strips<L: Lanes, const QUERIES: usize, const VECTORS: usize>(
+        self,
+        all_factors: &[&[f32]],
+        rows: Range<usize>,
+        columns: usize,
+        (results, stride): (&mut [f32], usize),
+    ) -> usize {
+        let value_bytes = if F16 { 2 } else { 4 };
+        let mut factors: [&[f32]; QUERIES] = [&[]; QUERIES];
+        for query in 0..QUERIES {
+            factors[query] = &all_factors[query][rows.start..][..rows.len()];
+        }
+        for strip in 0..columns.div_ceil(VECTORS * L::COUNT) {
+            let column = strip * VECTORS * L::COUNT;
+            let mut sums = [[L::Floats::splat(0.0); VECTORS]; QUERIES];
+            for (query, sums) in sums.iter_mut().enumerate() {
+                for (vector, sum) in sums.iter_mut().enumerate() {
+                    *sum = L::Floats::load(&results[query * stride + column + vector * L::COUNT..]);
+                }
+            }
+            for row in 0..rows.len() {
+                let at = ((rows.start + row) * self.row_values + column) * value_bytes;
+                let bytes = &self.bytes[at..at + VECTORS * L::COUNT * value_bytes];
+                for vector in 0..VECTORS {
+                    let bytes = &bytes[vector * L::COUNT * value_bytes..];
+                    let stored = if F16 { L::Floats::load_f16(bytes) } else { L::load(bytes).as_floats() };
+                    for (sums, factors) in sums.iter_mut().zip(&factors) {
+                        sums[vector] = L::Floats::splat(factors[row]).mul_add(stored, sums[vector]);
+                    }
+                }
+            }
+            for (query, sums) in sums.iter().enumerate() {
+                for (vector, sum) in sums.iter().enumerate() {
+                    sum.store(&mut results[query * stride + column + vector * L::COUNT..]);
+                }
+            }
+        }
+        QUERIES
+    }
+}

@@ -1,0 +1,91 @@
+//! Matrices times tokens, divided among the pool's threads.
+
+use std::ops::Range;
+
+use terrace_scalar::{Shape, TILE_ROWS};
+
+use crate::multiply::{BATCH_TOKENS, TileRows, batches, multiply};
+use crate::pool::Scratch;
+use crate::shared::Shared;
+use crate::{Input, Kernels, Level, Weights};
+
+const MOST_TASK_TILES: usize = 16;
+/// Enough to hide the claim and the start of a new stream, and little enough that threads end together.
+const TASK_BYTES: usize = 64 << 10;
+const TASKS_A_THREAD: usize = 3;
+const TASK_TOKENS: usize = 4 * BATCH_TOKENS;
+
+/// How many tiles of `shape` make a task, in a job that reads `job_bytes` in all.
+pub(crate) fn task_tiles(shape: Shape, job_bytes: usize, threads: usize) -> usize {
+    let bytes = TASK_BYTES.min(job_bytes / (TASKS_A_THREAD * threads));
+    (bytes / shape.tile_bytes()).clamp(1, MOST_TASK_TILES)
+}
+
+/// The `index`-th of the ranges of `size` that cover `0..count`.
+pub(crate) fn nth_range(index: usize, size: usize, count: usize) -> Range<usize> {
+    index * size..count.min((index + 1) * size)
+}
+
+/// Multiplies some tiles by `tokens` of the input, and hands `deliver` each token's place in that range with
+/// the first row and the results of each tile. Padding rows are left out.
+#[inline]
+pub(crate) fn multiply_into(
+    level: Level,
+    (weights, tiles): (Weights<'_>, Range<usize>),
+    (input, tokens): (Input<'_>, Range<usize>),
+    scratch: &mut Scratch,
+    mut deliver: impl FnMut(usize, usize, &[f32]),
+) {
+    let results = scratch.view::<[TileRows; MOST_TASK_TILES * BATCH_TOKENS]>();
+    for batch in batches(tokens.len()) {
+        let rows = batch.clone().map(|token| tokens.start + token);
+        multiply(level, (weights, tiles.clone()), (input, rows), results);
+        for (index, token) in batch.clone().enumerate() {
+            for (tile, results) in tiles.clone().zip(results[index..].iter().step_by(batch.len())) {
+                match weights.shape.rows - tile * TILE_ROWS {
+                    TILE_ROWS.. => deliver(token, tile * TILE_ROWS, &results.0),
+                    rows => deliver(token, tile * TILE_ROWS, &results.0[..rows]),
+                }
+            }
+        }
+    }
+}
+
+impl Kernels {
+    /// Fills a row of `output` for each token with the matrices' products, end to end.
+    pub fn project(&mut self, matrices: &[Weights<'_>], input: Input<'_>, output: &mut [f32]) {
+        let width: usize = matrices.iter().map(|matrix| matrix.shape.rows).sum();
+        let (level, threads, tokens) = (self.level, self.pool.threads(), output.len() / width);
+        let spans = tokens.div_ceil(TASK_TOKENS);
+        let job_bytes = spans * matrices.iter().map(|matrix| matrix.shape.tiled_bytes()).sum::<usize>();
+        let cut = |matrix: &Weights<'_>| {
+            let tiles = task_tiles(matrix.shape, job_bytes, threads);
+            (tiles, matrix.shape.tiles().div_ceil(tiles))
+        };
+        let strips: usize = matrices.iter().map(|matrix| cut(matrix).1).sum();
+        let output = Shared::new(output);
+        self.pool.run(spans * strips, &|task, scratch| {
+            let span = nth_range(task / strips, TASK_TOKENS, tokens);
+            let (mut strip, mut first_column) = (task % strips, 0);
+            for matrix in matrices {
+                let (tiles, strips) = cut(matrix);
+                if strip >= strips {
+                    (strip, first_column) = (strip - strips, first_column + matrix.shape.rows);
+                    continue;
+                }
+                let weights = (*matrix, nth_range(strip, tiles, matrix.shape.tiles()));
+                return multiply_into(
+                    level,
+                    weights,
+                    (input, span.clone()),
+                    scratch,
+                    |token, row, results| {
+                        let at = (span.start + token) * width + first_column + row;
+                        // SAFETY: these rows of these tokens are this task's alone.
+                        unsafe { output.part_mut(at, results.len()) }.copy_from_slice(results);
+                    },
+                );
+            }
+        });
+    }
+}
