@@ -68,10 +68,12 @@ pub struct Logprobs {
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Output {
+    /// The prefix cache held this many of the prompt's tokens. It comes first, and only if there were any.
+    Cached { tokens: usize },
     /// For the prompt's next token, from its second on. All come before the first `Token`.
     PromptLogprobs(Logprobs),
     Token { id: u32, logprobs: Option<Logprobs> },
-    Finished { reason: Finish, cached_tokens: usize },
+    Finished { reason: Finish },
     Failed(Error),
 }
 

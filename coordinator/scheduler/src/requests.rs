@@ -70,8 +70,8 @@ impl Requests {
         {
             let mut sequence = first.remove();
             (sequence.lease, sequence.committed_tokens) = (lease, cached_tokens);
-            if sequence.cached_tokens.is_none() {
-                sequence.cached_tokens = Some(cached_tokens);
+            if sequence.untold_cached_tokens.is_none() {
+                sequence.untold_cached_tokens = Some(cached_tokens);
                 self.counts.prompt_tokens += sequence.tokens.len() as u64;
                 self.counts.cached_tokens += cached_tokens as u64;
             }

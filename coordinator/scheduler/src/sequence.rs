@@ -19,8 +19,8 @@ pub(crate) struct Sequence {
     /// writes only beyond it, so a window that is given up needs no undoing.
     pub committed_tokens: usize,
     pub lease: Lease,
-    /// What the prefix cache held when the request first ran.
-    pub cached_tokens: Option<usize>,
+    /// What the prefix cache held when the request first ran, and zero once the client has been told.
+    pub untold_cached_tokens: Option<usize>,
     /// The newest window that it took part in.
     pub last_window: u64,
     pub strikes: Strikes,
@@ -52,7 +52,7 @@ impl Sequence {
             tokens: request.prompt,
             committed_tokens: 0,
             lease: Lease::default(),
-            cached_tokens: None,
+            untold_cached_tokens: None,
             last_window: 0,
             strikes: Strikes::default(),
             next_row: if scores_prompt { 0 } else { prompt_tokens - 1 },
@@ -126,7 +126,11 @@ impl Sequence {
         let positions = part.positions();
         self.committed_tokens = positions.end - part.span.outputs as usize;
         for (row, position) in (part.first_row..).zip(self.committed_tokens..positions.end) {
-            emit(self.take_row(rows, row, scratch)?);
+            let output = self.take_row(rows, row, scratch)?;
+            if let Some(tokens @ 1..) = self.untold_cached_tokens.replace(0) {
+                emit(Output::Cached { tokens });
+            }
+            emit(output);
             self.committed_tokens = position + 1;
             let drafted = part.span.tokens.get(position + 1 - positions.start);
             if self.finish().is_some() || drafted != self.tokens.get(position + 1) {

@@ -28,8 +28,6 @@ pub struct Settings {
     pub wrong_guess_every: u32,
     /// The share of the misses that each stage reads itself. `None`, or no entry, balances link and CPU.
     pub pull_shares: Vec<Option<f32>>,
-    /// Keep the full KV pages of earlier requests for prompts that begin alike.
-    pub prefix_cache: bool,
 }
 
 impl Settings {
@@ -54,7 +52,6 @@ impl Settings {
             pipeline_theta: Self::DEFAULT_PIPELINE_THETA,
             wrong_guess_every: 0,
             pull_shares: Vec::new(),
-            prefix_cache: true,
         }
     }
 

@@ -98,6 +98,7 @@ impl Answer {
     fn take(&mut self, output: Output) -> Result<(), Error> {
         let mut delta = Delta::default();
         match output {
+            Output::Cached { tokens } => self.finish.cached_tokens = tokens as u32,
             Output::PromptLogprobs(logprobs) => {
                 let id =
                     self.unscored.next().ok_or_else(|| Error::Internal("a logprob has no token".into()))?;
@@ -112,8 +113,7 @@ impl Answer {
                     self.end(Delta { ending, ..Delta::default() }, Finish::Stop);
                 }
             }
-            Output::Finished { reason, cached_tokens } => {
-                self.finish.cached_tokens = cached_tokens as u32;
+            Output::Finished { reason } => {
                 self.decoder.finish(&mut delta);
                 self.end(delta, reason);
             }

@@ -14,6 +14,8 @@ use crate::{RequestId, Settings};
 
 /// After a window with prefill, the streams have the stages to themselves for its time divided by this.
 const STREAMS_TIME_DIVISOR: u64 = 4;
+/// A prefill of at most this many tokens hardly delays the streams, so it does not wait for their time to end.
+const SHORT_PREFILL_TOKENS: usize = 32;
 
 pub(crate) struct Planner {
     settings: Settings,
@@ -73,8 +75,7 @@ impl Planner {
         let has_streams = !(candidates.ready.is_empty() && candidates.awaiting.is_empty());
         let is_prefilling = pipeline.live_parts().any(|part| part.opening == Opening::Prefill);
         if has_streams && (is_prefilling || now_ns < self.streams_until_ns) {
-            // It is the streams' turn, but a few tokens hardly delay them.
-            candidates.prefills.retain(|(_, positions)| positions.len() <= self.settings.geometry.cpu_tokens);
+            candidates.prefills.retain(|(_, positions)| positions.len() <= SHORT_PREFILL_TOKENS);
         }
         let Some(starts) = self.starts(&candidates, requests) else { return Vec::new() };
         let mut parts = self.decode(starts, candidates.prefills.len(), requests);

@@ -227,11 +227,10 @@ impl Scheduler {
 
     /// Sends a request's last output.
     fn end(&mut self, id: RequestId, result: Result<Finish, Error>) {
-        let Some(sequence) = self.remove(id) else { return };
+        self.remove(id);
         let counts = &mut self.requests.counts;
         *(if result.is_ok() { &mut counts.finished } else { &mut counts.failed }) += 1;
-        let cached_tokens = sequence.cached_tokens.unwrap_or(0);
-        let output = result.map_or_else(Output::Failed, |reason| Output::Finished { reason, cached_tokens });
+        let output = result.map_or_else(Output::Failed, |reason| Output::Finished { reason });
         self.actions.push_back(Action::Output { request: id, output });
     }
 }

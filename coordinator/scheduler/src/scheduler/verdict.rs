@@ -67,9 +67,7 @@ impl Scheduler {
             self.end(request, Err(error));
             return 0;
         }
-        if self.settings.prefix_cache {
-            self.requests.pool.publish(&mut sequence.lease, &sequence.tokens[..sequence.committed_tokens]);
-        }
+        self.requests.pool.publish(&mut sequence.lease, &sequence.tokens[..sequence.committed_tokens]);
         let rejected = part.positions().end - sequence.committed_tokens;
         if let Some(reason) = sequence.finish() {
             self.end(request, Ok(reason));

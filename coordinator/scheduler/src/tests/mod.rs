@@ -27,11 +27,10 @@ impl Rig {
 
     /// Asserts that `id` got exactly what `request` gets alone. Returns its cached tokens.
     fn assert_answered(&self, id: RequestId, request: Request) -> usize {
-        let mut outputs = self.outputs[&id].clone();
-        let Some(Output::Finished { cached_tokens, .. }) = outputs.last_mut() else {
-            panic!("{id:?} ended with {:?}", outputs.last())
+        let (cached_tokens, outputs) = match self.outputs[&id].as_slice() {
+            [Output::Cached { tokens }, outputs @ ..] => (*tokens, outputs),
+            outputs => (0, outputs),
         };
-        let cached_tokens = std::mem::take(cached_tokens);
         assert_eq!(outputs, toy::answer(request, settings(1).context_tokens), "{id:?}");
         cached_tokens
     }

@@ -80,7 +80,7 @@ fn windows_of_one_token_still_serve_everyone() {
 
 #[test]
 fn when_pages_run_out_the_later_request_is_replayed() {
-    let mut rig = Rig::new(Settings { kv_pages: 4, prefix_cache: false, ..settings(1) }, 1);
+    let mut rig = Rig::new(Settings { kv_pages: 4, ..settings(1) }, 1);
     rig.serve(|| [greedy(1, 100, 300), sampled(2, 100, 300)]);
     let prefill_tokens: usize = rig.records.iter().map(|record| record.prefill_tokens).sum();
     assert!(prefill_tokens > 300, "{prefill_tokens} tokens were prefilled");

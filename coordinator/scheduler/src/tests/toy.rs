@@ -61,7 +61,7 @@ pub fn answer(request: Request, context_tokens: usize) -> Vec<Output> {
             break;
         }
     }
-    outputs.push(Output::Finished { reason, cached_tokens: 0 });
+    outputs.push(Output::Finished { reason });
     outputs
 }
 
