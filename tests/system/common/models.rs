@@ -1,0 +1,74 @@
+//! The models that tests run: synthetic ones, the tiny references in `tests/data`, and the real one.
+
+use std::ops::Deref;
+use std::path::{Path, PathBuf};
+use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
+
+use tempfile::TempPath;
+use terrace_model::gguf::Header;
+pub use terrace_model::synthetic::{Architecture, Mix, Synthetic, VOCAB};
+
+/// A model's file, which is removed when this is dropped. A restarted worker opens it again, so keep it
+/// for as long as the server runs.
+pub fn synthetic(settings: Synthetic) -> TempPath {
+    edited(settings, |_| ())
+}
+
+pub fn edited(settings: Synthetic, edit: impl FnOnce(&mut Header)) -> TempPath {
+    let path =
+        tempfile::Builder::new().prefix("terrace-test-").suffix(".gguf").tempfile().unwrap().into_temp_path();
+    settings.write_with(&path, edit).unwrap();
+    path
+}
+
+/// The default synthetic qwen3moe: 4 layers of 16 experts in a Q4_K_M mix.
+pub fn tiny() -> TempPath {
+    synthetic(Synthetic::new(Architecture::Qwen3Moe))
+}
+
+/// Ordinary tokens of a synthetic model, which differ from seed to seed.
+pub fn prompt(length: usize, seed: u64) -> Vec<u32> {
+    let values = terrace_scalar::cases::random_values(length, seed);
+    values.into_iter().map(|value| (value.abs() * 1e5) as u32 % 512).collect()
+}
+
+/// A file of `tests/data`. Tests run in the repository's root.
+pub fn data(name: &str) -> PathBuf {
+    std::path::absolute(Path::new("tests/data").join(name)).unwrap()
+}
+
+/// Where `terrace` keeps its cache for this user.
+pub fn cache_dir() -> PathBuf {
+    let base = std::env::var_os("XDG_CACHE_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
+    base.or_else(|| Some(std::env::home_dir()?.join(".cache")))
+        .unwrap_or_else(std::env::temp_dir)
+        .join("terrace")
+}
+
+/// The path of the real model, and the turn to run it: tests of it take gigabytes and every core, so
+/// they go one at a time.
+pub struct RealModel {
+    path: &'static Path,
+    _turn: MutexGuard<'static, ()>,
+}
+
+/// The default model, which is downloaded once for all tests and for `terrace` itself.
+pub fn real() -> RealModel {
+    static TURN: Mutex<()> = Mutex::new(());
+    static PATH: OnceLock<PathBuf> = OnceLock::new();
+    let turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
+    let path = PATH.get_or_init(|| {
+        let model =
+            std::env::var("TERRACE_TEST_MODEL").unwrap_or_else(|_| terrace_fetch::DEFAULT_MODEL.to_owned());
+        terrace_fetch::resolve(&model, &cache_dir()).unwrap_or_else(|error| panic!("{error}"))
+    });
+    RealModel { path, _turn: turn }
+}
+
+impl Deref for RealModel {
+    type Target = Path;
+
+    fn deref(&self) -> &Path {
+        self.path
+    }
+}

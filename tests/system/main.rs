@@ -1,0 +1,9 @@
+//! Whole-system tests, on real processes. They are one executable, to save link time.
+//!
+//! Tests with `gpu` in their names need an NVIDIA card, so they are ignored unless asked for:
+//! `cargo test --release --test system -- --ignored gpu`.
+
+mod bad_input;
+pub mod common;
+mod reference;
+mod same_bits;

@@ -1,0 +1,150 @@
+//! Logprobs do not depend on where experts run, on SIMD level and threads, or on how tokens are grouped.
+
+use std::path::Path;
+
+use terrace_simd::Level;
+
+use crate::common::models::{self, Architecture, Mix, Synthetic};
+use crate::common::{Completion, Device, Server, Token, assert_same_bits};
+
+/// Experts stay where they start, and each window of decode has one token.
+const FIXED: &str = "--adapt off --spec 1 --max-context 512";
+const REAL_PROMPT: &str = "The sky looks blue because";
+/// Longer than a piece of attention, which has 128 positions.
+const REAL_PARAGRAPH: &str = include_str!("../data/paragraph.txt");
+
+/// A prompt with the sampled answer and the logprobs that one-token windows gave for it.
+struct Baseline<'a> {
+    model: &'a Path,
+    device: Device,
+    kv: &'a str,
+    request: Completion,
+    tokens: Vec<Token>,
+}
+
+impl<'a> Baseline<'a> {
+    fn new(model: &'a Path, device: Device, kv: &'a str, request: Completion) -> Self {
+        let request = request.sampled(0.8, 1).echoed();
+        let mut baseline = Self { model, device, kv, request, tokens: Vec::new() };
+        let server = baseline.server("--expert-cache 100% --prefill-chunk 1");
+        baseline.tokens = server.complete(&baseline.request).tokens;
+        assert_eq!(server.status().experts.misses, 0);
+        baseline
+    }
+
+    fn server(&self, flags: &str) -> Server {
+        Server::start(self.model, self.device, &format!("{FIXED} --kv {} {flags}", self.kv))
+    }
+
+    #[track_caller]
+    fn check(&self, flags: &str) -> Server {
+        let server = self.server(flags);
+        assert_same_bits(&server.complete(&self.request).tokens, &self.tokens, flags);
+        server
+    }
+
+    /// The counts show that the experts did run where the flags put them.
+    fn check_placements(&self) {
+        let none = self.check("--expert-cache 0% --pcie-frac 0 --stream-above 512").status().experts;
+        assert!(none.hits == 0 && none.cpu > 0 && none.pulled == 0, "{none:?}");
+        let quarter = self.check("--expert-cache 25% --pcie-frac 0.5").status().experts;
+        assert!(quarter.hits > 0 && quarter.misses > 0, "{quarter:?}");
+        let all = self.check("--expert-cache 100%").status().experts;
+        assert!(all.hits > 0 && all.misses == 0, "{all:?}");
+    }
+
+    fn check_simd_levels_and_threads(&self) {
+        let levels = Level::ALL.into_iter().filter(|level| level.is_supported());
+        for (level, threads) in levels.flat_map(|level| [1, 3].map(|threads| (level.name(), threads))) {
+            let flags = format!(
+                "--expert-cache 25% --pcie-frac 0 --stream-above 512 --simd {level} --threads {threads}"
+            );
+            assert!(self.check(&flags).status().experts.cpu > 0);
+        }
+    }
+
+    /// Chunks on both sides of a piece of attention, with their misses on the CPU and streamed in.
+    fn check_chunks(&self) {
+        for (chunk, stream_above) in [(2, 2), (7, 3), (33, 33), (128, 16), (129, 16), (512, 1)] {
+            self.check(&format!("--expert-cache 25% --prefill-chunk {chunk} --stream-above {stream_above}"));
+        }
+    }
+}
+
+/// Without an echo only the prompt's last position gives logits; then all is scored again as one prompt.
+fn check_prefill_against_decode(server: &Server, prompt: &[u32], new_tokens: usize) {
+    let decoded = server.complete(&Completion::new(prompt, new_tokens).sampled(1.0, 2));
+    let scored = server.complete(&Completion::new([prompt, &decoded.ids()].concat(), 0).echoed());
+    assert_same_bits(&scored.tokens[prompt.len() - 1..], &decoded.tokens, "prefill against decode");
+}
+
+fn q4_k_m_on_every_path(device: Device) {
+    let model = models::tiny();
+    let baseline = Baseline::new(&model, device, "f16", Completion::new(models::prompt(140, 1), 12));
+    baseline.check_placements();
+    baseline.check_simd_levels_and_threads();
+    baseline.check_chunks();
+    check_prefill_against_decode(&baseline.server("--expert-cache 25%"), &models::prompt(110, 2), 160);
+}
+
+/// An expert width of 288 leaves a short segment.
+fn every_type_and_head_size(device: Device) {
+    let shapes = [
+        (Architecture::GraniteMoe, 32, 256, "f32"),
+        (Architecture::Qwen3Moe, 128, 288, "f16"),
+        (Architecture::Qwen3Moe, 256, 256, "f16"),
+    ];
+    for (architecture, head_size, expert_width, kv) in shapes {
+        let usual = Synthetic::new(architecture);
+        let model = models::synthetic(Synthetic {
+            mix: Mix::EveryType,
+            layers: 7,
+            experts: 8,
+            experts_used: 2,
+            head_size,
+            expert_width,
+            ..usual
+        });
+        let baseline = Baseline::new(&model, device, kv, Completion::new(models::prompt(132, 3), 4));
+        baseline.check("--expert-cache 0% --pcie-frac 0 --prefill-chunk 9 --stream-above 9 --threads 3");
+        check_prefill_against_decode(
+            &baseline.check("--expert-cache 25% --stream-above 8"),
+            &models::prompt(120, 4),
+            16,
+        );
+    }
+}
+
+crate::on_each_device!(q4_k_m_on_every_path, every_type_and_head_size);
+
+#[test]
+fn real_model_briefly_on_host() {
+    let model = models::real();
+    let baseline = Baseline::new(&model, Device::Host, "f16", Completion::new(REAL_PROMPT, 6));
+    let experts = baseline.check("--expert-cache 25% --pcie-frac 0 --threads 3").status().experts;
+    assert!(experts.hits > 0 && experts.cpu > 0, "{experts:?}");
+}
+
+fn real_model_on_every_path(device: Device) {
+    let model = models::real();
+    let baseline = Baseline::new(&model, device, "f16", Completion::new(REAL_PARAGRAPH, 24));
+    assert!(baseline.tokens.len() > 128 + 24);
+    baseline.check_placements();
+    baseline.check_chunks();
+    let prompt: Vec<_> = baseline.tokens[..100].iter().map(|token| token.id).collect();
+    check_prefill_against_decode(&baseline.server("--expert-cache 25%"), &prompt, 200);
+    // The scalar level is slow, so it gets the short prompt.
+    Baseline::new(&model, device, "f16", Completion::new(REAL_PROMPT, 6)).check_simd_levels_and_threads();
+}
+
+#[test]
+#[ignore = "takes minutes"]
+fn real_model_on_every_path_on_host() {
+    real_model_on_every_path(Device::Host);
+}
+
+#[test]
+#[ignore = "needs an NVIDIA card"]
+fn real_model_on_every_path_on_gpu() {
+    real_model_on_every_path(Device::Gpu);
+}
