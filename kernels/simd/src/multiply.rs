@@ -18,6 +18,10 @@ pub(crate) const BATCH_TOKENS: usize = 32;
 
 const SEGMENT_GROUPS: usize = SEGMENT_VALUES / GROUP_VALUES;
 
+/// Values that pass through a float segment's four chains in one round.
+const ROUND_VALUES: usize = 8;
+const GROUP_ROUNDS: usize = GROUP_VALUES / ROUND_VALUES;
+
 /// A tiled matrix.
 #[derive(Clone, Copy)]
 pub struct Weights<'a> {
@@ -92,33 +96,38 @@ struct Product<'a> {
     results: &'a mut [TileRows],
 }
 
+/// Bytes in 32 columns of a tile.
+const fn group_bytes(ty: TensorType) -> usize {
+    TILE_ROWS * GROUP_VALUES * ty.block_bytes() / ty.block_values()
+}
+
 /// One segment of one tile.
 #[derive(Clone, Copy)]
 struct Segment<'a> {
     bytes: &'a [u8],
     /// As many bytes further on, for prefetching.
     ahead: &'a [u8],
-    first_value: usize,
-    values: usize,
+    first_group: usize,
+    groups: usize,
     /// Of the tile's first entry in the results.
     first_result: usize,
 }
 
 /// The segments of all tiles, in memory order.
 struct Segments<'a> {
-    ty: TensorType,
-    cols: usize,
+    group_bytes: usize,
+    row_groups: usize,
     tokens: usize,
     rest: &'a [u8],
-    first_value: usize,
+    first_group: usize,
     first_result: usize,
 }
 
 impl<'a> Segments<'a> {
     #[inline(always)]
-    fn new(ty: TensorType, product: &Product<'a>) -> Self {
-        let (cols, tokens) = (product.shape.cols, product.tokens.len());
-        Self { ty, cols, tokens, rest: product.bytes, first_value: 0, first_result: 0 }
+    fn new(group_bytes: usize, product: &Product<'a>) -> Self {
+        let (row_groups, tokens) = (product.shape.cols / GROUP_VALUES, product.tokens.len());
+        Self { group_bytes, row_groups, tokens, rest: product.bytes, first_group: 0, first_result: 0 }
     }
 }
 
@@ -127,44 +136,39 @@ impl<'a> Iterator for Segments<'a> {
 
     #[inline(always)]
     fn next(&mut self) -> Option<Segment<'a>> {
-        let Self { ty, first_value, first_result, .. } = *self;
-        let values = (self.cols - first_value).min(SEGMENT_VALUES).max(ty.block_values());
-        let (bytes, rest) =
-            self.rest.split_at_checked(values / ty.block_values() * ty.block_bytes() * TILE_ROWS)?;
+        let Self { first_group, first_result, .. } = *self;
+        let groups = (self.row_groups - first_group).min(SEGMENT_GROUPS);
+        let (bytes, rest) = self.rest.split_at_checked(groups * self.group_bytes)?;
         // What lies past these tiles is another thread's, so prefetching stops at their end.
         let ahead = &self.rest[AHEAD_BYTES.min(rest.len())..];
         self.rest = rest;
-        self.first_value += values;
-        if self.first_value >= self.cols {
-            (self.first_value, self.first_result) = (0, first_result + self.tokens);
+        self.first_group += groups;
+        if self.first_group == self.row_groups {
+            (self.first_group, self.first_result) = (0, first_result + self.tokens);
         }
-        Some(Segment { bytes, ahead, first_value, values, first_result })
+        Some(Segment { bytes, ahead, first_group, groups, first_result })
     }
 }
 
-/// Each token's activations, checked once so that the innermost loops need not check them.
-struct Rows<'a, T> {
-    starts: [*const T; BATCH_TOKENS],
-    count: usize,
-    lifetime: PhantomData<&'a T>,
-}
+/// Where a token's activations start. Its row is checked once, so that the innermost loops need not.
+struct Row<'a, T>(*const T, PhantomData<&'a T>);
 
-impl<'a, T> Rows<'a, T> {
+impl<'a, T> Row<'a, T> {
     #[inline(always)]
-    fn new(all: &'a [T], length: usize, tokens: &[usize]) -> Self {
-        let mut starts = [all.as_ptr(); BATCH_TOKENS];
-        for (start, token) in starts.iter_mut().zip(tokens) {
-            *start = all[token * length..][..length].as_ptr();
+    fn of_each(all: &'a [T], length: usize, tokens: &[usize]) -> [Self; BATCH_TOKENS] {
+        let mut rows = [const { Self(std::ptr::null(), PhantomData) }; BATCH_TOKENS];
+        for (row, token) in rows.iter_mut().zip(tokens) {
+            row.0 = all[token * length..][..length].as_ptr();
         }
-        Self { starts, count: tokens.len().min(BATCH_TOKENS), lifetime: PhantomData }
+        rows
     }
 
     /// # Safety
-    /// `token < count`, and `at` is below the rows' length.
+    /// The row is a token's, and `at` is below its length.
     #[inline(always)]
-    unsafe fn get(&self, token: usize, at: usize) -> &'a T {
-        // SAFETY: `new` took each start from a slice of the rows' length.
-        unsafe { &*self.starts[token].add(at) }
+    unsafe fn get(&self, at: usize) -> &'a T {
+        // SAFETY: `of_each` took the start from a slice of that length.
+        unsafe { &*self.0.byte_add(at.wrapping_mul(size_of::<T>())) }
     }
 }
 
@@ -180,20 +184,27 @@ impl<Q: Quantized> Kernel for QuantizedProduct<'_, Q> {
     #[inline(always)]
     fn run<L: Lanes>(self) {
         let product = self.0;
-        let rows = Rows::new(product.input.blocks, product.shape.cols / GROUP_VALUES, product.tokens);
-        let zero = L::Floats::splat(0.0);
-        let mut sums = [zero; BATCH_TOKENS];
-        for segment in Segments::new(Q::TYPE, &product) {
-            let results = &mut product.results[segment.first_result..][..rows.count];
-            for part in 0..TILE_ROWS / L::COUNT {
-                // A lone token's sum stays in a register.
-                if L::COUNT > 1 && rows.count == 1 {
-                    let mut sum = [zero];
-                    quantized_segment::<Q, L>(segment, part, &rows, &mut sum);
-                    add_to(&mut results[0], part * L::COUNT, sum[0]);
-                    continue;
+        let rows = Row::of_each(product.input.blocks, product.shape.cols / GROUP_VALUES, product.tokens);
+        let (rows, zero) = (&rows[..product.tokens.len()], L::Floats::splat(0.0));
+        let segments = Segments::new(const { group_bytes(Q::TYPE) }, &product);
+        if const { L::COUNT > 1 }
+            && let Ok(row) = rows.try_into()
+        {
+            for segment in segments {
+                for part in 0..TILE_ROWS / L::COUNT {
+                    let sum = segment.for_one_token::<Q, L>(part, row);
+                    add_to(&mut product.results[segment.first_result], part * L::COUNT, sum);
                 }
-                quantized_segment::<Q, L>(segment, part, &rows, &mut sums[..rows.count]);
+            }
+            return;
+        }
+        let mut sums = [zero; BATCH_TOKENS];
+        for segment in segments {
+            for part in 0..TILE_ROWS / L::COUNT {
+                for group in 0..segment.groups {
+                    segment.add_group::<Q, L>(part, group, rows, &mut sums);
+                }
+                let results = &mut product.results[segment.first_result..][..rows.len()];
                 for (results, sum) in results.iter_mut().zip(&mut sums) {
                     add_to(results, part * L::COUNT, std::mem::replace(sum, zero));
                 }
@@ -202,38 +213,82 @@ impl<Q: Quantized> Kernel for QuantizedProduct<'_, Q> {
     }
 }
 
-/// Adds the segment's groups to a sum for each token, for one vector of the tile's rows.
-#[inline(always)]
-fn quantized_segment<Q: Quantized, L: Lanes>(
-    segment: Segment<'_>,
-    part: usize,
-    rows: &Rows<'_, Block>,
-    sums: &mut [L::Floats],
-) {
-    let block_groups = const { Q::TYPE.block_values() / GROUP_VALUES };
-    let blocks_bytes = const { Q::TYPE.block_bytes() * TILE_ROWS };
-    let step_bytes = Q::TYPE.block_bytes() * L::COUNT / block_groups;
-    let groups = (segment.values / GROUP_VALUES).min(SEGMENT_GROUPS);
-    assert!(sums.len() <= rows.count);
-    for group in 0..groups {
-        prefetch(segment.ahead, (part * groups + group) * step_bytes, step_bytes);
-        let bytes = &segment.bytes[group / block_groups * blocks_bytes..][..blocks_bytes];
-        let blocks = Blocks::<L>::new(bytes, part * L::COUNT);
+impl Segment<'_> {
+    /// With one token, unpacking is half the work. Spelled out, a long block's groups have constant shifts, and
+    /// share their loads and scales.
+    #[inline(always)]
+    fn for_one_token<Q: Quantized, L: Lanes>(self, part: usize, row: &[Row<'_, Block>; 1]) -> L::Floats {
+        let mut sum = [L::Floats::splat(0.0)];
+        if const { Q::TYPE.block_values() == SEGMENT_VALUES } {
+            let whole = Self { groups: SEGMENT_GROUPS, ..self };
+            macro_rules! add_groups {
+                ($($group:literal)*) => { $(whole.add_group::<Q, L>(part, $group, row, &mut sum);)* };
+            }
+            add_groups!(0 1 2 3 4 5 6 7);
+        } else {
+            for group in 0..self.groups {
+                self.add_group::<Q, L>(part, group, row, &mut sum);
+            }
+        }
+        sum[0]
+    }
+
+    /// Adds a group to each token's sum, for one vector of the tile's rows.
+    #[inline(always)]
+    fn add_group<Q: Quantized, L: Lanes>(
+        self,
+        part: usize,
+        group: usize,
+        rows: &[Row<'_, Block>],
+        sums: &mut [L::Floats],
+    ) {
+        let block_groups = const { Q::TYPE.block_values() / GROUP_VALUES };
+        let blocks_bytes = const { Q::TYPE.block_bytes() * TILE_ROWS };
+        let step_bytes = const { group_bytes(Q::TYPE) * L::COUNT / TILE_ROWS };
+        prefetch(self.ahead, (part * self.groups + group) * step_bytes, step_bytes);
+        let at = if block_groups == SEGMENT_GROUPS { 0 } else { group / block_groups * blocks_bytes };
+        let blocks = Blocks::<L>::new(&self.bytes[at..at + blocks_bytes], part * L::COUNT);
         let scales = Q::scales(blocks, group % block_groups);
         let mut w = [L::splat(0); GROUP_VALUES / 4];
         for (word, w) in w.iter_mut().enumerate() {
             *w = Q::weights(blocks, group % block_groups, word);
         }
-        for (token, sum) in sums.iter_mut().enumerate() {
-            // SAFETY: the token was checked above, and a segment lies within the row.
-            let block = unsafe { rows.get(token, segment.first_value / GROUP_VALUES + group) };
-            *sum = add_group::<Q, L>(*sum, &w, scales, block);
+        for (row, sum) in rows.iter().zip(sums) {
+            // SAFETY: the row is a token's, and a segment lies within it.
+            *sum = add_product::<Q, L>(*sum, &w, scales, unsafe { row.get(self.first_group + group) });
+        }
+    }
+
+    /// Adds a round of values to each token's chains, for one vector of the tile's rows.
+    #[inline(always)]
+    fn add_round<F: Float, L: Lanes>(
+        self,
+        part: usize,
+        round: usize,
+        rows: &[Row<'_, [f32; ROUND_VALUES]>],
+        chains: &mut [[L::Floats; 4]],
+    ) {
+        let round_bytes = const { group_bytes(F::TYPE) / GROUP_ROUNDS };
+        let step_bytes = round_bytes * L::COUNT / TILE_ROWS;
+        prefetch(self.ahead, (part * self.groups * GROUP_ROUNDS + round) * step_bytes, step_bytes);
+        let words = Blocks::<L>::new(&self.bytes[round * round_bytes..][..round_bytes], part * L::COUNT);
+        let mut w = [L::Floats::splat(0.0); ROUND_VALUES];
+        for (index, w) in w.iter_mut().enumerate() {
+            *w = F::value(words, index);
+        }
+        for (row, chains) in rows.iter().zip(chains) {
+            // SAFETY: the row is a token's, and a segment lies within it.
+            let x = unsafe { *row.get(self.first_group * GROUP_ROUNDS + round) };
+            for (chain, sum) in chains.iter_mut().enumerate() {
+                let first = w[2 * chain].mul_add(L::Floats::splat(x[2 * chain]), *sum);
+                *sum = w[2 * chain + 1].mul_add(L::Floats::splat(x[2 * chain + 1]), first);
+            }
         }
     }
 }
 
 #[inline(always)]
-fn add_group<Q: Quantized, L: Lanes>(
+fn add_product<Q: Quantized, L: Lanes>(
     sum: L::Floats,
     w: &[L; 8],
     scales: Scales<L>,
@@ -256,52 +311,24 @@ fn add_group<Q: Quantized, L: Lanes>(
 
 struct FloatProduct<'a, F>(Product<'a>, PhantomData<F>);
 
-/// Values that pass through a segment's four chains in one round.
-const ROUND_VALUES: usize = 8;
-
 impl<F: Float> Kernel for FloatProduct<'_, F> {
     #[inline(always)]
     fn run<L: Lanes>(self) {
         let product = self.0;
         let rounds = product.input.floats.as_chunks::<ROUND_VALUES>().0;
-        let rows = Rows::new(rounds, product.shape.cols / ROUND_VALUES, product.tokens);
-        let zeros = [L::Floats::splat(0.0); 4];
+        let rows = Row::of_each(rounds, product.shape.cols / ROUND_VALUES, product.tokens);
+        let (rows, zeros) = (&rows[..product.tokens.len()], [L::Floats::splat(0.0); 4]);
         let mut chains = [zeros; BATCH_TOKENS];
-        for segment in Segments::new(F::TYPE, &product) {
-            let results = &mut product.results[segment.first_result..][..rows.count];
+        for segment in Segments::new(const { group_bytes(F::TYPE) }, &product) {
             for part in 0..TILE_ROWS / L::COUNT {
-                float_segment::<F, L>(segment, part, &rows, &mut chains);
+                for round in 0..segment.groups * GROUP_ROUNDS {
+                    segment.add_round::<F, L>(part, round, rows, &mut chains);
+                }
+                let results = &mut product.results[segment.first_result..][..rows.len()];
                 for (results, chains) in results.iter_mut().zip(&mut chains) {
                     let [c0, c1, c2, c3] = std::mem::replace(chains, zeros);
                     add_to(results, part * L::COUNT, (c0 + c1) + (c2 + c3));
                 }
-            }
-        }
-    }
-}
-
-#[inline(always)]
-fn float_segment<F: Float, L: Lanes>(
-    segment: Segment<'_>,
-    part: usize,
-    rows: &Rows<'_, [f32; ROUND_VALUES]>,
-    chains: &mut [[L::Floats; 4]; BATCH_TOKENS],
-) {
-    let round_bytes = const { ROUND_VALUES * F::TYPE.block_bytes() * TILE_ROWS };
-    let step_bytes = round_bytes * L::COUNT / TILE_ROWS;
-    let rounds = segment.values / ROUND_VALUES;
-    for round in 0..rounds {
-        prefetch(segment.ahead, (part * rounds + round) * step_bytes, step_bytes);
-        let words = Blocks::<L>::new(&segment.bytes[round * round_bytes..][..round_bytes], part * L::COUNT);
-        let mut w = [L::Floats::splat(0.0); ROUND_VALUES];
-        for (index, w) in w.iter_mut().enumerate() {
-            *w = F::value(words, index);
-        }
-        for (token, chains) in chains[..rows.count].iter_mut().enumerate() {
-            // SAFETY: the token is below the count, and a segment lies within the row.
-            let x = unsafe { rows.get(token, segment.first_value / ROUND_VALUES + round) };
-            for k in 0..ROUND_VALUES {
-                chains[k / 2] = w[k].mul_add(L::Floats::splat(x[k]), chains[k / 2]);
             }
         }
     }
