@@ -4,6 +4,10 @@
 //! `cargo test --release --test system -- --ignored gpu`.
 
 mod bad_input;
+mod cli;
 pub mod common;
+mod deploy;
+mod pipeline;
 mod reference;
 mod same_bits;
+mod speculation;

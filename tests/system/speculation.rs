@@ -1,0 +1,146 @@
+//! Drafts, windows queued ahead, shared windows and the prefix cache change no bit of an answer.
+
+use std::path::Path;
+
+use serde_json::json;
+use terrace_engine::WindowCounts;
+
+use crate::common::{Answer, Completion, Device, Server, assert_same_bits, models};
+
+/// Experts move after every window, for any gain at all.
+pub const CHURN: &str = "--expert-cache 25% --adapt-every 1 --adapt-min-gain 0";
+const SOURCE_FILE: &str = include_str!("../data/inventory.py");
+
+/// Requests, with the answers that one stage gives them one by one and a token at a time.
+pub struct Workload<'a> {
+    model: &'a Path,
+    device: Device,
+    pub requests: Vec<Completion>,
+    pub answers: Vec<Answer>,
+}
+
+impl<'a> Workload<'a> {
+    pub fn new(model: &'a Path, device: Device, requests: Vec<Completion>) -> Self {
+        let server = Server::start(model, device, "--spec 1 --adapt off");
+        let answers = requests.iter().map(|request| server.complete(request)).collect();
+        let WindowCounts { drafted, pipelined, .. } = server.status().windows;
+        assert_eq!((drafted, pipelined), (0, 0));
+        Self { model, device, requests, answers }
+    }
+
+    /// Random weights seldom repeat themselves, so a bias confines two of the answers to a few tokens. Then
+    /// lookup always finds a match, and is often right. The third is plain greedy, and crosses a KV page.
+    pub fn synthetic(model: &'a Path, device: Device) -> Self {
+        let confined = |seed| {
+            Completion::new(models::prompt(12, seed), 48)
+                .with("logit_bias", json!({"65": 100, "66": 100, "67": 100}))
+        };
+        let requests =
+            vec![confined(1), confined(2).sampled(0.8, 2), Completion::new(models::prompt(116, 3), 24)];
+        Self::new(model, device, requests)
+    }
+
+    /// An edit of a file, which mostly copies, greedy and sampled.
+    pub fn editing(model: &'a Path, device: Device, max_tokens: usize) -> Self {
+        let prompt = format!("{SOURCE_FILE}\n# The same file, with `count` renamed to `quantity`:\n\n\"\"\"");
+        let greedy = Completion::new(prompt, max_tokens);
+        Self::new(model, device, vec![greedy.clone(), greedy.sampled(0.9, 1)])
+    }
+
+    pub fn server(&self, flags: &str) -> Server {
+        Server::start(self.model, self.device, &format!("{CHURN} {flags}"))
+    }
+
+    /// Runs the requests on a new server one by one, and then all at once. Returns the counts of the first pass.
+    #[track_caller]
+    pub fn check(&self, flags: &str) -> WindowCounts {
+        let server = self.server(flags);
+        for (request, answer) in self.requests.iter().zip(&self.answers) {
+            assert_same_bits(&server.complete(request).tokens, &answer.tokens, flags);
+        }
+        let status = server.status();
+        assert!(status.experts.swaps > 0, "{flags}: {status:?}");
+        self.check_together(&server, flags);
+        status.windows
+    }
+
+    #[track_caller]
+    pub fn check_together(&self, server: &Server, label: &str) {
+        let streams: Vec<_> = self.requests.iter().map(|request| server.stream(request)).collect();
+        for (stream, answer) in streams.into_iter().zip(&self.answers) {
+            assert_same_bits(
+                &stream.collect::<Answer>().tokens,
+                &answer.tokens,
+                format!("{label}, together"),
+            );
+        }
+        assert!(server.status().workers.iter().all(|worker| worker.restarts == 0), "{label}");
+    }
+
+    /// Windows of each size, whatever they cost, with drafts both accepted and rejected.
+    fn check_sizes(&self, sizes: &[usize]) {
+        for size in sizes {
+            let windows = self.check(&format!("--spec {size} --spec-min-p 0"));
+            assert!(0 < windows.accepted && windows.accepted < windows.drafted, "--spec {size}: {windows:?}");
+        }
+        self.check("");
+    }
+}
+
+fn every_window_size(device: Device) {
+    Workload::synthetic(&models::tiny(), device).check_sizes(&[2, 3, 4, 5, 6, 7, 8, 16]);
+}
+
+/// Without logprobs the stage hands back only its argmax, and feeds it to the next window itself.
+fn greedy_answers_without_logits(device: Device) {
+    let model = models::tiny();
+    let requests = (1..=3).map(|seed| Completion::new(models::prompt(100, seed), 40)).collect();
+    let workload = Workload::new(&model, device, requests);
+    let server = workload.server("--spec 1");
+    let blind = |request: &Completion| server.stream(&request.clone().with("logprobs", ()));
+    let streams: Vec<_> = workload.requests.iter().map(blind).collect();
+    for (stream, answer) in streams.into_iter().zip(&workload.answers) {
+        assert_eq!(stream.collect::<Answer>().text, answer.text);
+    }
+}
+
+fn a_warm_prefix_cache(device: Device) {
+    let model = models::tiny();
+    let server = Server::start(&model, device, CHURN);
+    let prompt = models::prompt(250, 1);
+    let first = server.complete(&Completion::new(&prompt, 10).sampled(0.8, 1));
+    // The second page of this turn was written partly by prefill and partly by decode.
+    let second = Completion::new([prompt, first.ids(), models::prompt(9, 2)].concat(), 10).sampled(0.8, 2);
+    let (_, body) = server.post("/v1/completions", &second.0);
+    assert_eq!(body["usage"]["prompt_tokens_details"]["cached_tokens"], 256);
+    let cold = Workload::new(&model, device, vec![second]);
+    assert_same_bits(&Answer::parse(&body).tokens, &cold.answers[0].tokens, "a warm cache");
+}
+
+/// Each request grows to two pages, so four of them do not fit in a pool of six.
+fn requests_that_outgrow_the_kv_pool(device: Device) {
+    let model = models::tiny();
+    let requests =
+        (1..=4).map(|seed| Completion::new(models::prompt(100, seed), 60).sampled(0.8, seed)).collect();
+    let workload = Workload::new(&model, device, requests);
+    workload.check_together(&workload.server("--max-context 256 --parallel 4"), "a small pool");
+}
+
+crate::on_each_device!(
+    every_window_size,
+    greedy_answers_without_logits,
+    a_warm_prefix_cache,
+    requests_that_outgrow_the_kv_pool,
+);
+
+#[test]
+#[ignore = "takes minutes"]
+fn real_model_on_host() {
+    Workload::editing(&models::real(), Device::Host, 96).check_sizes(&[3, 8]);
+}
+
+#[test]
+#[ignore = "needs an NVIDIA card"]
+fn real_model_on_gpu() {
+    Workload::editing(&models::real(), Device::Gpu, 160).check_sizes(&[2, 5, 8, 16]);
+}
