@@ -38,6 +38,6 @@ pub struct Policy {
 
 impl Default for Policy {
     fn default() -> Self {
-        Self { mode: Mode::Overlap, every: 1, swaps: 48, min_gain: 0.5, wait: false }
+        Self { mode: Mode::Overlap, every: 1, swaps: 48, min_gain: 1.0, wait: false }
     }
 }

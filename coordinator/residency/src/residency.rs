@@ -87,7 +87,9 @@ impl Residency {
     /// Once a verdict, after its uses are recorded and its window has retired.
     pub fn tick(&mut self) {
         self.verdicts_since_round = self.verdicts_since_round.saturating_add(1);
-        self.scores.age();
+        if !self.is_repeatable() {
+            self.scores.age();
+        }
         self.advance();
     }
 
@@ -123,7 +125,7 @@ impl Residency {
     pub fn holds_window(&self) -> bool {
         let mut swaps = self.copies.jobs().filter(|job| job.purpose != Purpose::Refill);
         let blocks = self.policy.mode == Mode::Blocking;
-        if !(self.adapts && self.policy.wait) {
+        if !self.is_repeatable() {
             return blocks && swaps.next().is_some();
         }
         // For repeatable hits, a round falls between the same two windows in every run, and is on its
@@ -193,13 +195,21 @@ impl Residency {
         self.copies.reclaim();
         refill(&mut self.copies, &self.scores, self.loading);
         if self.round_is_due() {
-            self.verdicts_since_round = 0;
+            let verdicts = std::mem::take(&mut self.verdicts_since_round);
+            if self.is_repeatable() {
+                // Between rounds, timing decides whether one window's uses come before another's verdict.
+                (0..verdicts).for_each(|_| self.scores.age());
+            }
             self.contenders.swap(&mut self.copies, &self.scores, &self.policy);
         }
         self.copies.send();
         let copies = &self.copies;
         let is_away = |worker| worker != WorkerId::Peer && !copies.lane(worker).ready;
         self.loading = self.loading && (copies.jobs().next().is_some() || copies.workers().any(is_away));
+    }
+
+    fn is_repeatable(&self) -> bool {
+        self.adapts && self.policy.wait
     }
 
     fn round_is_due(&self) -> bool {

@@ -1,1 +1,20 @@
-//! A seeded simulation of the coordinator.
+//! A seeded simulation: the real scheduler and residency code against modelled workers.
+//!
+//! A seed draws a deployment, a few requests, and the order of every step. Faults come first, to check
+//! safety; then calm, to check progress. `docs/residency.md` lists what is modelled and checked.
+#![cfg(test)]
+
+mod board;
+mod clients;
+mod copier;
+mod faults;
+mod memory;
+mod paces;
+mod process;
+mod random;
+mod scenario;
+mod stage;
+mod tests;
+mod toy;
+mod violation;
+mod world;

@@ -1,0 +1,90 @@
+//! What every slot and RAM place holds.
+
+use std::ops::Range;
+
+use terrace_proto::{Place, WorkerId};
+use terrace_residency::{Plan, Sizing};
+
+use crate::violation::{Checked, Violation};
+
+/// Blobs are one to three of these: large enough that a refill takes several rounds.
+pub const UNIT_BYTES: u64 = 32 << 20;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Content {
+    Garbage,
+    BeingWritten,
+    Expert(u32),
+}
+
+pub struct Memory {
+    /// A `Content` for each unit, by the `WorkerId::index` of the tier's worker.
+    tiers: Vec<Vec<Content>>,
+    /// For each expert: its stage, and its size.
+    experts: Vec<(usize, usize)>,
+    /// Loading is over, all experts fit, and there has been no fault.
+    pub file_is_forbidden: bool,
+}
+
+impl Memory {
+    pub fn new(sizing: &Sizing, plan: &Plan) -> Self {
+        let workers = (0..WorkerId::Stage(sizing.stages.len()).index()).map(WorkerId::from_index);
+        let tier = |worker| vec![Content::Garbage; (plan.size(worker).bytes / UNIT_BYTES) as usize];
+        let mut experts = Vec::new();
+        for (stage, of_stage) in sizing.stages.iter().enumerate() {
+            for bytes in &sizing.blob_bytes[of_stage.layers.clone()] {
+                experts.extend(vec![(stage, (bytes / UNIT_BYTES) as usize); sizing.experts_per_layer]);
+            }
+        }
+        Self { tiers: workers.map(tier).collect(), experts, file_is_forbidden: false }
+    }
+
+    /// Whose memory `place` is in, for this expert.
+    pub fn tier(&self, expert: u32, place: Place) -> Option<WorkerId> {
+        self.locate(expert, place).map(|(tier, _)| tier)
+    }
+
+    pub fn read(&self, expert: u32, place: Place) -> Checked {
+        let Some((tier, units)) = self.locate(expert, place) else {
+            return if self.file_is_forbidden { Err(Violation::FileRead(expert)) } else { Ok(()) };
+        };
+        let contents = self.tiers[tier.index()].get(units).unwrap_or(&[Content::Garbage]);
+        let wrong = contents.iter().find(|&&content| content != Content::Expert(expert));
+        wrong.map_or(Ok(()), |&found| Err(Violation::WrongContent { expert, place, found }))
+    }
+
+    pub fn begin_write(&mut self, expert: u32, place: Place) -> Checked {
+        match self.contents(expert, place) {
+            Some(contents) if !contents.contains(&Content::BeingWritten) => {
+                contents.fill(Content::BeingWritten)
+            }
+            _ => return Err(Violation::BadDestination(place)),
+        }
+        Ok(())
+    }
+
+    pub fn end_write(&mut self, expert: u32, place: Place, content: Content) {
+        self.contents(expert, place).expect("the write has begun").fill(content);
+    }
+
+    pub fn wipe(&mut self, card: WorkerId) {
+        self.tiers[card.index()].fill(Content::Garbage);
+    }
+
+    fn contents(&mut self, expert: u32, place: Place) -> Option<&mut [Content]> {
+        let (tier, units) = self.locate(expert, place)?;
+        self.tiers[tier.index()].get_mut(units)
+    }
+
+    fn locate(&self, expert: u32, place: Place) -> Option<(WorkerId, Range<usize>)> {
+        let (stage, units) = self.experts[expert as usize];
+        let (tier, offset) = match place {
+            Place::File => return None,
+            Place::Ram(offset) => (WorkerId::Cpu, offset),
+            Place::Peer(offset) => (WorkerId::Peer, offset),
+            Place::Slot(offset) => (WorkerId::Stage(stage), offset),
+        };
+        let first = (offset / UNIT_BYTES) as usize;
+        Some((tier, first..first + units))
+    }
+}

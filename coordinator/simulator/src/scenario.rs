@@ -1,0 +1,167 @@
+//! What a seed draws: a deployment, its requests, and how much goes wrong.
+
+use terrace_engine::{Request, Sampling};
+use terrace_proto::{Geometry, PAGE_TOKENS};
+use terrace_residency::{Budget, Guard, Mode, Policy, Sizing, StageSizing};
+use terrace_scheduler::Settings;
+
+use crate::memory::UNIT_BYTES;
+use crate::random::Random;
+use crate::toy::{LAYERS, VOCAB};
+
+/// All seeds draw from this many requests, so that each is run undisturbed only once.
+pub const REQUESTS: usize = 96;
+const CONTEXT_PAGES: usize = 3;
+/// Every miss evicts, so that eviction never stops.
+const ANY_GAIN: f32 = f32::NEG_INFINITY;
+
+#[derive(Clone, Debug)]
+pub struct Scenario {
+    pub sizing: Sizing,
+    pub policy: Policy,
+    pub settings: Settings,
+    /// Numbers for `request`.
+    pub requests: Vec<usize>,
+    pub cancellations: usize,
+    pub faults: usize,
+    pub removed_fence: Option<Guard>,
+}
+
+impl Scenario {
+    pub fn draw(seed: u64) -> Self {
+        let random = &mut Random::new(!seed);
+        if random.one_in(5) { Self::exchanges(random) } else { Self::any(draw_sizing(random), random) }
+    }
+
+    /// Only with two windows in flight on different stages can a verdict start an exchange while a window
+    /// still reads RAM, so that the second fence matters. Few scenarios would get there by chance.
+    fn exchanges(random: &mut Random) -> Self {
+        let stage = |layers| StageSizing { layers, budget: Budget::Share(0.5) };
+        let stages = vec![stage(0..LAYERS - 1), stage(LAYERS - 1..LAYERS)];
+        let sizing = Sizing { stages, ram_bytes: u64::MAX, resident_ram: true, ..draw_sizing(random) };
+        let any = Self::any(sizing, random);
+        Self {
+            policy: Policy { mode: Mode::Overlap, every: 1, swaps: 8, min_gain: ANY_GAIN, wait: false },
+            settings: Settings { parallel: 4, pipeline_windows: 2, pipeline_theta: 0.0, ..any.settings },
+            requests: (0..4).map(|_| random.below(REQUESTS)).collect(),
+            ..any
+        }
+    }
+
+    fn any(sizing: Sizing, random: &mut Random) -> Self {
+        let policy = Policy {
+            mode: random.pick(&[Mode::Overlap, Mode::Overlap, Mode::Overlap, Mode::Blocking, Mode::Off]),
+            every: random.pick(&[1, 1, 2, 3]),
+            swaps: random.pick(&[1, 2, 8]),
+            min_gain: random.pick(&[ANY_GAIN, ANY_GAIN, 0.0, 1.0]),
+            wait: random.one_in(5),
+        };
+        Self {
+            settings: draw_settings(&sizing, random),
+            sizing,
+            policy,
+            requests: (0..random.within(1..=4)).map(|_| random.below(REQUESTS)).collect(),
+            cancellations: random.pick(&[0, 0, 1, 2]),
+            faults: random.pick(&[0, 1, 2, 4, 8]),
+            removed_fence: None,
+        }
+    }
+
+    /// One request, a token at a time, on one stage that has every expert.
+    pub fn plain(request: usize) -> Self {
+        let sizing = Sizing {
+            blob_bytes: vec![UNIT_BYTES; LAYERS],
+            experts_per_layer: 1,
+            stages: vec![StageSizing { layers: 0..LAYERS, budget: Budget::Share(1.0) }],
+            peer: None,
+            ram_bytes: u64::MAX,
+            resident_ram: false,
+        };
+        Self {
+            settings: Settings { spec_tokens: 1, ..settings(&sizing, 64, CONTEXT_PAGES) },
+            sizing,
+            policy: Policy::default(),
+            requests: vec![request],
+            cancellations: 0,
+            faults: 0,
+            removed_fence: None,
+        }
+    }
+}
+
+/// Prompts end near a page's edge, and often share their first pages, which the prefix cache reuses.
+pub fn request(number: usize) -> Request {
+    let random = &mut Random::new(number as u64);
+    let prompt_tokens = match random.below(4) {
+        0 | 1 => random.within(1..=20),
+        pages => (pages - 1) * PAGE_TOKENS + random.below(24) - 16,
+    };
+    let first = random.below(2);
+    let mut prompt: Vec<_> = (first..first + prompt_tokens).map(|token| (token % VOCAB) as u32).collect();
+    prompt[prompt_tokens - 1] = random.below(VOCAB) as u32;
+    Request {
+        prompt,
+        max_tokens: random.within(1..=48),
+        sampling: Sampling {
+            temperature: random.pick(&[0.0, 0.0, 0.8]),
+            seed: number as u64,
+            ..Sampling::default()
+        },
+        stop_tokens: if random.one_in(6) { vec![0] } else { Vec::new() },
+        logprobs: random.one_in(3).then_some(1),
+        prompt_logprobs: prompt_tokens < 20 && random.one_in(3),
+        constraint: None,
+    }
+}
+
+fn draw_sizing(random: &mut Random) -> Sizing {
+    let edges: &[usize] =
+        random.pick(&[&[0, LAYERS][..], &[0, LAYERS], &[0, 1, LAYERS], &[0, 2, LAYERS], &[0, 1, 2, LAYERS]]);
+    let stage = |edges: &[usize]| {
+        let budget = Budget::Share(random.pick(&[0.0, 0.3, 0.3, 0.5, 0.5, 0.7, 1.0]));
+        StageSizing { layers: edges[0]..edges[1], budget }
+    };
+    let stages = edges.windows(2).map(stage).collect();
+    Sizing {
+        blob_bytes: (0..LAYERS).map(|_| UNIT_BYTES * random.pick(&[1, 1, 1, 2, 3])).collect(),
+        experts_per_layer: random.within(3..=5),
+        stages,
+        peer: random.one_in(2).then(|| Budget::Slots(random.within(1..=4) as u64)),
+        ram_bytes: if random.one_in(6) { UNIT_BYTES * random.below(12) as u64 } else { u64::MAX },
+        resident_ram: random.one_in(2),
+    }
+}
+
+fn draw_settings(sizing: &Sizing, random: &mut Random) -> Settings {
+    let base = settings(sizing, random.pick(&[24, 64, 160]), CONTEXT_PAGES + random.pick(&[0, 1, 5]));
+    Settings {
+        parallel: random.within(1..=4),
+        spec_tokens: random.pick(&[1, 2, 4, 8]),
+        spec_min_p: random.pick(&[0.0, 0.0, 0.3]),
+        pipeline_windows: random.pick(&[1, 2, 2, 2]),
+        pipeline_theta: random.pick(&[0.0, 0.0, 0.2]),
+        wrong_guess_every: random.pick(&[0, 2, 3]),
+        pull_shares: sizing
+            .stages
+            .iter()
+            .map(|_| random.pick(&[None, Some(0.0), Some(0.5), Some(1.0)]))
+            .collect(),
+        ..base
+    }
+}
+
+fn settings(sizing: &Sizing, window_tokens: usize, kv_pages: usize) -> Settings {
+    let geometry = Geometry {
+        stages: sizing.stages.len(),
+        peers: usize::from(sizing.peer.is_some()),
+        layers: LAYERS,
+        hidden: 1,
+        vocab: VOCAB,
+        experts: sizing.experts_per_layer,
+        experts_used: 1,
+        window_tokens,
+        cpu_tokens: 16,
+        output_rows: 12,
+    };
+    Settings::new(geometry, CONTEXT_PAGES * PAGE_TOKENS, kv_pages, UNIT_BYTES)
+}

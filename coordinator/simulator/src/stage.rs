@@ -1,0 +1,255 @@
+//! A stage, by the contract in `worker.proto`. A layer takes two steps: route, then compute and combine.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+
+use terrace_proto::worker::{Finished, Report, TableEntry, Window};
+use terrace_proto::{Geometry, Helper, PAGE_TOKENS, Place, WorkerId};
+
+use crate::board::{Board, Order, parity};
+use crate::scenario::Scenario;
+use crate::toy::{KvCache, Residual, VOCAB};
+use crate::violation::{Checked, window_rule};
+
+struct Pass {
+    window: Window,
+    rows: Vec<Residual>,
+    layer: usize,
+    /// Tokens routed to each expert of the layer.
+    uses: Vec<u32>,
+    /// Where the router found each expert of the layer. Every one must stay there until the layer ends.
+    sources: Vec<(u32, Place)>,
+    finished: Finished,
+    report: Report,
+}
+
+impl Pass {
+    fn is_routed(&self) -> bool {
+        !self.sources.is_empty()
+    }
+}
+
+pub struct Stage {
+    index: usize,
+    layers: Range<usize>,
+    geometry: Geometry,
+    table: Vec<TableEntry>,
+    caches: Vec<KvCache>,
+    queue: VecDeque<Window>,
+    pass: Option<Pass>,
+    /// Of the window just before; empty if it was aborted.
+    last_argmax: Vec<u32>,
+}
+
+impl Stage {
+    pub fn new(index: usize, scenario: &Scenario) -> Self {
+        let (layers, geometry) = (scenario.sizing.stages[index].layers.clone(), scenario.settings.geometry);
+        Self {
+            index,
+            geometry,
+            table: vec![TableEntry::default(); geometry.layers * geometry.experts],
+            caches: layers.clone().map(|_| KvCache::new(scenario.settings.kv_pages)).collect(),
+            layers,
+            queue: VecDeque::new(),
+            pass: None,
+            last_argmax: Vec::new(),
+        }
+    }
+
+    pub fn accept(&mut self, window: Window, board: &mut Board) -> Checked {
+        let (id, spans) = (window.id, &window.spans);
+        let newest = std::mem::replace(&mut board.lane_mut(self.index, id).newest_window, id);
+        window_rule(newest < id && board.lane(self.index, id + 1).newest_window < id, id, "ids must rise")?;
+        let mut unfinished = self.queue.iter().chain(self.pass.as_ref().map(|pass| &pass.window));
+        window_rule(unfinished.all(|other| parity(other.id) != parity(id)), id, "its parity is in use")?;
+        let tokens: usize = spans.iter().map(|span| span.tokens.len()).sum();
+        let outputs: usize = spans.iter().map(|span| span.outputs as usize).sum();
+        let fits =
+            (1..=self.geometry.window_tokens).contains(&tokens) && outputs <= self.geometry.output_rows;
+        window_rule(fits, id, "it is empty or too large")?;
+        for span in spans {
+            let end = span.position as usize + span.tokens.len();
+            window_rule(span.pages.len() * PAGE_TOKENS >= end, id, "a span lacks pages")?;
+            window_rule(
+                span.follows_row.is_none() || self.geometry.stages == 1,
+                id,
+                "it follows across stages",
+            )?;
+        }
+        self.queue.push_back(window);
+        Ok(())
+    }
+
+    pub fn can_step(&self, board: &Board) -> bool {
+        let Some(pass) = &self.pass else { return !self.queue.is_empty() };
+        let id = pass.window.id;
+        let mut orders = board.lane(self.index, id).mailboxes.iter().flatten();
+        let is_waiting = orders.any(|order| order.window == id) || self.awaited(board).next().is_some();
+        !is_waiting || board.is_aborted(self.index, id)
+    }
+
+    /// The copies that the router is waiting for, as (tier, round).
+    pub fn awaited(&self, board: &Board) -> impl Iterator<Item = (WorkerId, u32)> {
+        let waits = |pass: &&Pass| pass.window.wait_for_copies && !pass.is_routed();
+        let routed = self.pass.iter().filter(waits).flat_map(|pass| self.routed(pass));
+        routed.filter_map(|(expert, _)| self.pending(expert, board))
+    }
+
+    pub fn step(&mut self, board: &mut Board) -> Checked<Option<Finished>> {
+        let Some(mut pass) = self.pass.take() else { return self.begin(board) };
+        if board.is_aborted(self.index, pass.window.id) {
+            self.scribble(&mut pass, board);
+            return Ok(Some(self.give_up(pass.window.id)));
+        }
+        if pass.is_routed() {
+            pass.sources.drain(..).try_for_each(|(expert, place)| board.memory.read(expert, place))?;
+            pass.layer += 1;
+            if pass.layer == self.layers.end {
+                return Ok(Some(self.finish(pass, board)));
+            }
+            self.mix(&mut pass);
+        } else {
+            self.route(&mut pass, board)?;
+        }
+        self.pass = Some(pass);
+        Ok(None)
+    }
+
+    fn begin(&mut self, board: &Board) -> Checked<Option<Finished>> {
+        let Some(window) = self.queue.pop_front() else { return Ok(None) };
+        window.table.iter().for_each(|entry| self.table[entry.expert as usize] = *entry);
+        let mailboxes = &board.lane(self.index, window.id).mailboxes[..1 + usize::from(window.use_peer)];
+        let at_work = mailboxes.iter().flatten().any(|order| order.is_taken);
+        window_rule(!at_work, window.id, "a helper still has its mailbox")?;
+        let Some(rows) = self.inputs(&window, board) else { return Ok(Some(self.give_up(window.id))) };
+        let mut pass = Pass {
+            finished: Finished { window: window.id, ..Finished::default() },
+            window,
+            rows,
+            layer: self.layers.start,
+            uses: vec![0; self.geometry.experts],
+            sources: Vec::new(),
+            report: Report::default(),
+        };
+        self.mix(&mut pass);
+        self.pass = Some(pass);
+        Ok(None)
+    }
+
+    /// `None` if it follows a window that was aborted.
+    fn inputs(&self, window: &Window, board: &Board) -> Option<Vec<Residual>> {
+        let mut rows = Vec::new();
+        for span in &window.spans {
+            let first = rows.len();
+            rows.extend(span.tokens.iter().copied().map(Residual::embed));
+            if let Some(row) = span.follows_row {
+                rows[first] = Residual::embed(*self.last_argmax.get(row as usize)?);
+            }
+        }
+        if self.index > 0 {
+            let handed_over = &board.lane(self.index - 1, window.id).residual;
+            rows.iter_mut().zip(handed_over).for_each(|(row, handed)| *row = *handed);
+        }
+        Some(rows)
+    }
+
+    /// Attention, and the router's picks.
+    fn mix(&mut self, pass: &mut Pass) {
+        let mut rows = &mut pass.rows[..];
+        for span in &pass.window.spans {
+            let own = rows.split_off_mut(..span.tokens.len()).expect("a row for each token");
+            self.caches[pass.layer - self.layers.start].attend(span, own);
+        }
+        pass.uses.fill(0);
+        pass.rows.iter().for_each(|row| pass.uses[row.route(self.geometry.experts)] += 1);
+    }
+
+    fn route(&self, pass: &mut Pass, board: &mut Board) -> Checked {
+        let (id, first) = (pass.window.id, (pass.layer * self.geometry.experts) as u32);
+        for expert in first..first + self.geometry.experts as u32 {
+            let place = self.place(expert, board);
+            window_rule(
+                pass.window.use_peer || !matches!(place, Place::Peer(_)),
+                id,
+                "it names an absent peer",
+            )?;
+            pass.sources.push((expert, place));
+        }
+        let streams = pass.rows.len() > self.geometry.cpu_tokens;
+        for (expert, count) in self.routed(pass).collect::<Vec<_>>() {
+            let place = self.place(expert, board);
+            let pulls = matches!(place, Place::Ram(_)) && (expert % 4) as f32 / 4.0 < pass.window.pull_share;
+            let (helper, tally) = match place {
+                Place::Slot(_) => (None, &mut pass.report.hits),
+                Place::Peer(_) => (Some(Helper::Peer), &mut pass.report.peer_hits),
+                _ => ((!streams && !pulls).then_some(Helper::Cpu), &mut pass.report.misses),
+            };
+            *tally += count;
+            pass.finished.used_experts.push(expert);
+            pass.finished.use_counts.push(count);
+            let Some(helper) = helper else { continue };
+            let mailbox = &mut board.lane_mut(self.index, id).mailboxes[helper as usize];
+            mailbox.take_if(|order| order.window != id);
+            mailbox
+                .get_or_insert(Order { window: id, reads: Vec::new(), is_taken: false })
+                .reads
+                .push((expert, place));
+        }
+        Ok(())
+    }
+
+    fn routed(&self, pass: &Pass) -> impl Iterator<Item = (u32, u32)> {
+        let experts = (pass.layer * self.geometry.experts) as u32..;
+        experts.zip(pass.uses.iter().copied()).filter(|&(_, count)| count > 0)
+    }
+
+    fn pending(&self, expert: u32, board: &Board) -> Option<(WorkerId, u32)> {
+        let entry = self.table[expert as usize];
+        let tier = board.memory.tier(expert, Place::from_word(entry.next))?;
+        let landed = board.landed[tier.index()][expert as usize / self.geometry.experts];
+        (landed < entry.round).then_some((tier, entry.round))
+    }
+
+    fn place(&self, expert: u32, board: &Board) -> Place {
+        let entry = self.table[expert as usize];
+        let has_landed = entry.round != 0 && self.pending(expert, board).is_none();
+        Place::from_word(if has_landed { entry.next } else { entry.now })
+    }
+
+    fn finish(&mut self, mut pass: Pass, board: &mut Board) -> Finished {
+        let id = pass.window.id;
+        if self.layers.end == self.geometry.layers {
+            let (logits, mut end) = (&mut board.logits[parity(id)], 0);
+            logits.clear();
+            for span in &pass.window.spans {
+                end += span.tokens.len();
+                for row in &pass.rows[end - span.outputs as usize..end] {
+                    pass.finished.argmax.push(row.argmax());
+                    logits.extend(if span.logits { row.logits() } else { [f32::NAN; VOCAB] });
+                }
+            }
+            logits.resize(self.geometry.output_rows * VOCAB, f32::NAN);
+        }
+        board.lane_mut(self.index, id).residual = pass.rows;
+        self.last_argmax.clone_from(&pass.finished.argmax);
+        Finished { report: Some(pass.report), ..pass.finished }
+    }
+
+    /// An aborted window may go on computing garbage, into whatever it would have written.
+    fn scribble(&mut self, pass: &mut Pass, board: &mut Board) {
+        pass.rows.fill(Residual::default());
+        for layer in pass.layer + 1..self.layers.end {
+            pass.layer = layer;
+            self.mix(pass);
+        }
+        board.lane_mut(self.index, pass.window.id).residual.fill(Residual::default());
+        if self.layers.end == self.geometry.layers {
+            board.logits[parity(pass.window.id)].fill(f32::NAN);
+        }
+    }
+
+    fn give_up(&mut self, window: u64) -> Finished {
+        self.last_argmax.clear();
+        Finished { window, aborted: true, report: Some(Report::default()), ..Finished::default() }
+    }
+}

@@ -1,0 +1,74 @@
+//! A model made of hashes. Its logits depend on every KV cell before them, so one stale or foreign cell
+//! changes the stream. Mostly it counts upwards, which makes drafts right often, but not always.
+
+use terrace_proto::PAGE_TOKENS;
+use terrace_proto::worker::Span;
+
+use crate::random::mix;
+
+pub const LAYERS: usize = 3;
+pub const VOCAB: usize = 8;
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Residual {
+    token: u32,
+    state: u64,
+}
+
+impl Residual {
+    pub fn embed(token: u32) -> Self {
+        Self { token, state: mix(u64::from(token) + 1) }
+    }
+
+    /// One of the layer's `experts`.
+    pub fn route(self, experts: usize) -> usize {
+        (((self.state >> 32) * experts as u64) >> 32) as usize
+    }
+
+    pub fn argmax(self) -> u32 {
+        let step = if self.state.is_multiple_of(5) { (self.state >> 8) as u32 & 0xff } else { 1 };
+        (self.token + step) % VOCAB as u32
+    }
+
+    pub fn logits(self) -> [f32; VOCAB] {
+        let mut logits = self.state.to_le_bytes().map(|byte| f32::from(byte) / 256.0);
+        logits[self.argmax() as usize] += 3.0;
+        logits
+    }
+}
+
+/// One layer's pages.
+pub struct KvCache(Vec<[u64; PAGE_TOKENS]>);
+
+impl KvCache {
+    pub fn new(pages: usize) -> Self {
+        Self(vec![[1; PAGE_TOKENS]; pages])
+    }
+
+    /// Writes the span's cells, and mixes all cells so far into each of its rows.
+    pub fn attend(&mut self, span: &Span, rows: &mut [Residual]) {
+        let start = span.position as usize;
+        let earlier = span.pages.iter().zip((0..start).step_by(PAGE_TOKENS));
+        let cells = earlier.map(|(&page, first)| &self.0[page as usize][..PAGE_TOKENS.min(start - first)]);
+        let mut sum = cells.flatten().fold(0u64, |sum, &cell| sum.wrapping_add(cell));
+        for (row, position) in rows.iter_mut().zip(start..) {
+            let cell = mix(row.state ^ position as u64);
+            self.0[span.pages[position / PAGE_TOKENS] as usize][position % PAGE_TOKENS] = cell;
+            sum = sum.wrapping_add(cell);
+            row.state = mix(sum);
+        }
+    }
+}
+
+/// The greedy answer, worked out with no scheduler.
+pub fn greedy_answer(prompt: &[u32], answer_tokens: usize) -> Vec<u32> {
+    let mut tokens = prompt.to_vec();
+    for _ in 0..answer_tokens {
+        let pages = tokens.len().div_ceil(PAGE_TOKENS);
+        let span = Span { pages: (0..pages as u32).collect(), ..Span::default() };
+        let mut rows: Vec<_> = tokens.iter().copied().map(Residual::embed).collect();
+        (0..LAYERS).for_each(|_| KvCache::new(pages).attend(&span, &mut rows));
+        tokens.push(rows[rows.len() - 1].argmax());
+    }
+    tokens.split_off(prompt.len())
+}

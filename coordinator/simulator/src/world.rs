@@ -1,0 +1,271 @@
+//! The loop. At each step, one of the actors that can move does.
+
+use std::fmt;
+
+use terrace_engine::Status;
+use terrace_proto::worker::Landed;
+use terrace_proto::{Helper, Place, WorkerId};
+use terrace_residency::{Plan, Residency};
+use terrace_scheduler::{Action, Event, Scheduler};
+
+use crate::board::{Board, parity};
+use crate::clients::Clients;
+use crate::faults::Faults;
+use crate::memory::Memory;
+use crate::paces::Paces;
+use crate::process::{Phase, Process};
+use crate::random::Random;
+use crate::scenario::Scenario;
+use crate::violation::{Checked, Violation, round_rule, window_rule};
+
+/// Each mishap, a fault or a cancellation, has its chance this rarely.
+const STEPS_A_MISHAP: [usize; 3] = [20, 100, 300];
+const MOST_STEPS: usize = 200_000;
+
+#[derive(Clone, Copy, Debug)]
+enum Actor {
+    Stage(usize),
+    Helper(Helper),
+    Copier(WorkerId),
+    FinishedMessage(usize),
+    LandedMessage(WorkerId),
+    Supervisor(WorkerId),
+    ReleasePoller,
+    Client,
+}
+
+#[derive(Clone, Copy)]
+pub struct Release {
+    stage: usize,
+    window: u64,
+    pub helper: Helper,
+}
+
+pub struct World<'a> {
+    pub scenario: &'a Scenario,
+    pub random: Random,
+    pub scheduler: Scheduler,
+    pub board: Board,
+    pub workers: Vec<WorkerId>,
+    /// By `WorkerId::index`.
+    pub processes: Vec<Process>,
+    pub releases: Vec<Release>,
+    pub faults: Faults,
+    pub clients: Clients,
+    /// Print every event and action.
+    pub is_verbose: bool,
+    plan: Plan,
+    now_ns: u64,
+}
+
+impl<'a> World<'a> {
+    /// The seed decides the order of steps, and the faults.
+    pub fn new(scenario: &'a Scenario, seed: u64) -> Self {
+        let (sizing, plan) = (&scenario.sizing, Plan::new(&scenario.sizing));
+        let mut residency = Residency::new(&plan, scenario.policy, None);
+        scenario.removed_fence.into_iter().for_each(|guard| residency.remove_fence(guard));
+        let all = (0..WorkerId::Stage(sizing.stages.len()).index()).map(WorkerId::from_index);
+        Self {
+            scenario,
+            random: Random::new(seed),
+            scheduler: Scheduler::new(scenario.settings.clone(), residency),
+            board: Board::new(sizing.stages.len(), Memory::new(sizing, &plan)),
+            workers: all
+                .clone()
+                .filter(|&worker| worker != WorkerId::Peer || sizing.peer.is_some())
+                .collect(),
+            processes: all.map(|worker| Process::new(worker, Phase::Serving, scenario)).collect(),
+            releases: Vec::new(),
+            faults: Faults::default(),
+            clients: Clients::new(scenario),
+            is_verbose: false,
+            plan,
+            now_ns: 1,
+        }
+    }
+
+    /// Runs until nothing can move, and then checks that nothing is left to do.
+    pub fn run(&mut self) -> Checked {
+        for &worker in &self.workers {
+            self.scheduler.handle(self.now_ns, Event::Ready { worker, pull_bytes_per_second: 4e10 });
+        }
+        self.carry_out_actions()?;
+        let actors = self.actors();
+        let mut paces = Paces::new(actors.len(), &mut self.random);
+        let mishap_odds = self.random.pick(&STEPS_A_MISHAP);
+        for _ in 0..MOST_STEPS {
+            if self.faults.injected < self.scenario.faults && self.random.one_in(mishap_odds) {
+                self.inject_fault()?;
+            }
+            if self.clients.may_cancel() && self.random.one_in(mishap_odds) {
+                let request = self.clients.cancel(&mut self.random);
+                self.handle(Event::Cancel(request))?;
+            }
+            let Some(chosen) = paces.choose(|index| self.can_step(actors[index])) else {
+                return self.check_rest();
+            };
+            self.now_ns += self.random.below(50_000) as u64;
+            self.step(actors[chosen])?;
+        }
+        Err(Violation::NoProgress(format!("work went on for {MOST_STEPS} steps")))
+    }
+
+    pub fn status(&self) -> Status {
+        let mut status = Status::default();
+        self.scheduler.fill_status(&mut status);
+        status
+    }
+
+    pub fn note(&self, what: fmt::Arguments<'_>) {
+        if self.is_verbose {
+            println!("{:>9} us  {what}", self.now_ns / 1000);
+        }
+    }
+
+    pub fn handle(&mut self, event: Event<'_>) -> Checked {
+        self.note(format_args!("in   {event:?}"));
+        self.scheduler.handle(self.now_ns, event);
+        self.carry_out_actions()
+    }
+
+    fn actors(&self) -> Vec<Actor> {
+        let geometry = self.scenario.settings.geometry;
+        let mut actors = vec![Actor::ReleasePoller, Actor::Client];
+        actors.extend(geometry.helpers().iter().copied().map(Actor::Helper));
+        actors.extend(
+            (0..geometry.stages).flat_map(|stage| [Actor::Stage(stage), Actor::FinishedMessage(stage)]),
+        );
+        for &worker in &self.workers {
+            actors.extend([Actor::Copier(worker), Actor::LandedMessage(worker), Actor::Supervisor(worker)]);
+        }
+        actors
+    }
+
+    fn can_step(&self, actor: Actor) -> bool {
+        let of = |worker: WorkerId| &self.processes[worker.index()];
+        match actor {
+            Actor::Stage(index) => {
+                let process = of(WorkerId::Stage(index));
+                process.runs && process.stage.as_ref().is_some_and(|stage| stage.can_step(&self.board))
+            }
+            Actor::Helper(helper) => of(helper.worker()).runs && self.board.has_order(helper),
+            Actor::Copier(worker) => of(worker).runs && of(worker).copier.has_work(),
+            Actor::FinishedMessage(index) => {
+                let process = of(WorkerId::Stage(index));
+                !process.is_mute && !process.finished.is_empty()
+            }
+            Actor::LandedMessage(worker) => !of(worker).is_mute && !of(worker).landed.is_empty(),
+            Actor::Supervisor(worker) => self.needs_supervision(worker),
+            Actor::ReleasePoller => self.released().is_some(),
+            Actor::Client => self.clients.can_submit() && self.scheduler.residency().is_loaded(),
+        }
+    }
+
+    fn step(&mut self, actor: Actor) -> Checked {
+        match actor {
+            Actor::Stage(index) => self.step_stage(index),
+            Actor::Helper(helper) => self.board.help(helper),
+            Actor::Copier(worker) => {
+                let process = &mut self.processes[worker.index()];
+                let experts_per_layer = self.scenario.sizing.experts_per_layer;
+                process.landed.extend(process.copier.step(worker, experts_per_layer, &mut self.board)?);
+                Ok(())
+            }
+            Actor::FinishedMessage(stage) => {
+                let process = &mut self.processes[WorkerId::Stage(stage).index()];
+                let finished = process.finished.pop_front().expect("a message is waiting");
+                let logits = self.board.logits[parity(finished.window)].clone();
+                self.handle(Event::Finished { stage, finished, logits: &logits })
+            }
+            Actor::LandedMessage(worker) => {
+                let waiting = &mut self.processes[worker.index()].landed;
+                let round = waiting.swap_remove(self.random.below(waiting.len()));
+                self.handle(Event::Landed { worker, landed: Landed { round, ..Landed::default() } })
+            }
+            Actor::Supervisor(worker) => self.supervise(worker),
+            Actor::ReleasePoller => {
+                let Release { stage, window, helper } =
+                    self.releases.remove(self.released().expect("one is released"));
+                self.handle(Event::Released { stage, window, helper })
+            }
+            Actor::Client => {
+                self.board.memory.file_is_forbidden =
+                    self.faults.injected == 0 && self.plan.in_file().places == 0;
+                self.clients.submit(&mut self.scheduler);
+                self.carry_out_actions()
+            }
+        }
+    }
+
+    fn step_stage(&mut self, index: usize) -> Checked {
+        let process = &mut self.processes[WorkerId::Stage(index).index()];
+        let stage = process.stage.as_mut().expect("the process is a stage");
+        process.finished.extend(stage.step(&mut self.board)?);
+        // On a card, a kernel that waits for a copy which is not yet queued can keep it from starting.
+        let stage = self.processes[WorkerId::Stage(index).index()].stage.iter();
+        stage.flat_map(|stage| stage.awaited(&self.board)).try_for_each(|(tier, round)| {
+            let process = &self.processes[tier.index()];
+            let was_sent = self.faults.injected > 0 || process.copier.last_round() >= round;
+            round_rule(was_sent, tier, "a window waits for it before it is sent")
+        })
+    }
+
+    fn released(&self) -> Option<usize> {
+        self.releases.iter().position(|at| self.board.is_released(at.stage, at.window, at.helper))
+    }
+
+    fn carry_out_actions(&mut self) -> Checked {
+        while let Some(action) = self.scheduler.poll_action() {
+            self.note(format_args!("out  {action:?}"));
+            match action {
+                Action::Window { stage, window } => {
+                    let process = &mut self.processes[WorkerId::Stage(stage).index()];
+                    let serving = process.stage.as_mut().filter(|_| process.phase == Phase::Serving);
+                    window_rule(serving.is_some(), window.id, "its stage is away")?;
+                    serving.map_or(Ok(()), |stage| stage.accept(window, &mut self.board))?;
+                }
+                Action::Round { worker, round } => {
+                    let process = &mut self.processes[worker.index()];
+                    round_rule(process.phase == Phase::Serving, worker, "it is away")?;
+                    process.copier.accept(worker, round, &self.board.memory)?;
+                }
+                Action::Abort { stage, window } => {
+                    let lane = self.board.lane_mut(stage, window);
+                    window_rule(lane.newest_window == window, window, "only the newest may be aborted")?;
+                    lane.aborted_window = window;
+                }
+                Action::AwaitRelease { stage, window, helper } => {
+                    self.releases.push(Release { stage, window, helper })
+                }
+                Action::Output { request, output } => self.clients.receive(request, output),
+                Action::Record(_) => {}
+            }
+        }
+        Ok(())
+    }
+
+    fn check_rest(&mut self) -> Checked {
+        let demand = |holds, what: &str| if holds { Ok(()) } else { Err(Violation::NoProgress(what.into())) };
+        demand(self.clients.are_served(), "a request never ended")?;
+        demand(self.scheduler.is_idle() && self.scheduler.is_at_edge(), "the scheduler is not idle")?;
+        let residency = self.scheduler.residency();
+        let mut in_file = 0;
+        for expert in 0..self.plan.experts() as u32 {
+            in_file += u64::from(residency.place(expert) == Place::File);
+            self.board.memory.read(expert, residency.place(expert))?;
+        }
+        let mut may_be_in_file = self.plan.in_file().places;
+        for &worker in &self.workers {
+            demand(residency.oldest_round(worker).is_none(), "a round never landed")?;
+            let occupancy = residency.occupancy(worker);
+            match self.processes[worker.index()].phase {
+                Phase::LeftOut => may_be_in_file += occupancy.places,
+                _ => demand(
+                    worker == WorkerId::Cpu || occupancy.resident == occupancy.places,
+                    "a card has empty slots",
+                )?,
+            }
+        }
+        demand(in_file <= may_be_in_file, "experts that have room stayed in the file")
+    }
+}
