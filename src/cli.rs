@@ -45,16 +45,20 @@ pub struct Cli {
 #[derive(Debug, Subcommand)]
 pub enum Command {
     /// Print one answer
+    #[command(allow_negative_numbers = true)]
     Run(run::Run),
     /// Hold a conversation in the terminal
+    #[command(allow_negative_numbers = true)]
     Chat(chat::Chat),
     /// Serve a model over HTTP and gRPC
+    #[command(allow_negative_numbers = true)]
     Serve(serve::Serve),
     /// Show a running service's workers, hit rates and timing
     Status(admin::ShowStatus),
     /// Replace a worker of a running service; its requests pause, and then go on
     RestartWorker(admin::RestartWorker),
     /// Measure prefill and decode speed, and where a window's time goes
+    #[command(allow_negative_numbers = true)]
     Bench(bench::Bench),
     /// Check this machine, and say what to do about each problem
     Doctor(doctor::Doctor),

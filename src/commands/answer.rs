@@ -42,11 +42,11 @@ pub struct AnswerFlags {
     repetition_penalty: Option<f32>,
 
     /// Subtracted from the logit of a token that the answer already has [default: 0]
-    #[arg(long, value_name = "X", allow_negative_numbers = true)]
+    #[arg(long, value_name = "X")]
     presence_penalty: Option<f32>,
 
     /// Subtracted from a token's logit for each time that the answer has it [default: 0]
-    #[arg(long, value_name = "X", allow_negative_numbers = true)]
+    #[arg(long, value_name = "X")]
     frequency_penalty: Option<f32>,
 
     /// The same seed gives the same answer; take another for another answer

@@ -8,6 +8,8 @@ mod cli;
 pub mod common;
 mod deploy;
 mod pipeline;
+mod profiles;
 mod reference;
+mod residency;
 mod same_bits;
 mod speculation;
