@@ -1,0 +1,58 @@
+//! Paths, and the choice among a folder's files.
+
+use tempfile::TempDir;
+
+use crate::{assert_fails, folder_of, resolve_locally};
+
+fn choose(names: &[&str], suffix: &str) -> Result<std::path::PathBuf, terrace_fetch::Error> {
+    let folder = folder_of(&names.iter().map(|name| (name, "")).collect::<Vec<_>>());
+    let path = resolve_locally(format!("{}{suffix}", folder.path().display()), &TempDir::new().unwrap())?;
+    Ok(path.strip_prefix(folder.path()).unwrap().to_owned())
+}
+
+#[test]
+fn a_quant_is_a_whole_word_in_any_case() {
+    let names =
+        ["m-BF16.gguf", "m-F16.gguf", "m.Q4_K_M.gguf", "m-UD-Q4_K_XL.gguf", "m_q4_k.gguf", "mmproj-F16.gguf"];
+    for (suffix, expected) in [
+        ("", "m.Q4_K_M.gguf"),
+        (":f16", "m-F16.gguf"),
+        (":Q4_K", "m_q4_k.gguf"),
+        (":Q4_K_XL", "m-UD-Q4_K_XL.gguf"),
+        (":m-BF16.gguf", "m-BF16.gguf"),
+        ("/m-F16.gguf", "m-F16.gguf"),
+    ] {
+        assert_eq!(choose(&names, suffix).unwrap(), *expected, "{suffix}");
+    }
+}
+
+#[test]
+fn the_only_model_needs_no_name() {
+    let names = [
+        "mmproj-F16.gguf",
+        "imatrix.gguf",
+        "Q6_K/m-Q6_K-00002-of-00002.gguf",
+        "Q6_K/m-Q6_K-00001-of-00002.gguf",
+    ];
+    assert_eq!(choose(&names, "").unwrap(), *"Q6_K/m-Q6_K-00001-of-00002.gguf");
+}
+
+#[test]
+fn a_wrong_or_unclear_choice_lists_what_there_is() {
+    let names = ["small-Q6_K.gguf", "large-Q6_K.gguf", "small-F16.gguf"];
+    assert_fails(choose(&names, ":Q2_K"), "has no Q2_K model; it has F16, Q6_K");
+    assert_fails(choose(&names, ":Q6_K"), "after a colon: large-Q6_K, small-Q6_K");
+    assert_fails(choose(&names, ""), "after a colon: large-Q6_K, small-F16, small-Q6_K");
+    assert_fails(choose(&["model.safetensors"], ":Q4_K_M"), "has no Q4_K_M model; it has Q8_0");
+    assert_fails(choose(&["README.md"], ""), "holds neither");
+}
+
+#[test]
+fn a_mistyped_path_is_not_taken_for_a_repository() {
+    for path in ["models/m.gguf", "m.gguf", "./models/m", "../m", "/models/m", "a/b/c", "~/m", "a/..", ""] {
+        assert_fails(
+            resolve_locally(path, &TempDir::new().unwrap()),
+            &format!("{path}: no such file or folder"),
+        );
+    }
+}
