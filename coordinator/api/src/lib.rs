@@ -12,6 +12,7 @@ mod service;
 
 use std::hash::{BuildHasher, RandomState};
 
+pub use access::Access;
 pub use client::{Client, ClientError};
 pub use error::Error;
 pub use server::{BindError, Server, ServerOptions};

@@ -46,7 +46,6 @@ pub(crate) const ESCAPE: char = '\u{FDD0}';
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Specials {
     Tokens,
-    Text,
     /// Tokens, except in the parts that went through [`Tokenizer::escape`].
     UnlessEscaped,
 }
@@ -154,9 +153,7 @@ impl Tokenizer {
         let mut left_bytes = text.len();
         let matches =
             self.whole.find_iter(text).map(|found| (found.range(), Some(self.whole_ids[found.pattern()])));
-        let kept =
-            matches.filter(|(_, id)| specials != Specials::Text || !id.is_some_and(|id| self.is_special(id)));
-        for (range, id) in kept.chain([(text.len()..text.len(), None)]) {
+        for (range, id) in matches.chain([(text.len()..text.len(), None)]) {
             let mut plain = &text[text.len() - left_bytes..range.start];
             while !plain.is_empty() {
                 let tokens = ids.len() + left_bytes / self.longest_token_bytes;

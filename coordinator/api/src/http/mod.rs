@@ -11,7 +11,7 @@ mod reply;
 use std::net::SocketAddr;
 
 use axum::extract::{ConnectInfo, Request, State};
-use axum::http::{Method, StatusCode, Uri};
+use axum::http::{Method, StatusCode, Uri, header};
 use axum::middleware::{self, Next};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
@@ -53,6 +53,14 @@ fn routes(front: Front) -> Router {
 }
 
 async fn guard(State(front): State<Front>, request: Request, next: Next) -> Result<Response, Error> {
+    if request
+        .headers()
+        .get(header::CONTENT_TYPE)
+        .is_some_and(|kind| kind.as_bytes().starts_with(b"application/grpc"))
+    {
+        let advice = "this is the service's HTTP port (--listen), not its gRPC port (--grpc-listen)";
+        return Ok(tonic::Status::unimplemented(advice).into_http());
+    }
     front.access.check_browser(request.headers())?;
     front.access.check_key(request.headers())?;
     Ok(next.run(request).await)

@@ -39,8 +39,7 @@ impl Style {
         match value.kind() {
             ValueKind::None => out.push_str("null"),
             ValueKind::Bool => out.push_str(if value.is_true() { "true" } else { "false" }),
-            ValueKind::Number if value.is_integer() => out.push_str(&value.to_string()),
-            ValueKind::Number => out.push_str(&float(f64::try_from(value.clone())?)),
+            ValueKind::Number => out.push_str(&string(value)),
             ValueKind::String => self.write_string(&value.to_string(), out),
             ValueKind::Seq | ValueKind::Iterable | ValueKind::Map => self.write_items(value, depth, out)?,
             kind => return Err(invalid(format!("a value of type {kind} has no JSON form"))),
@@ -93,8 +92,13 @@ impl Style {
     }
 }
 
-/// Rust's debug form changes to an exponent where Python does, but Python signs it and pads it to two digits.
-fn float(number: f64) -> String {
+/// Python's `str`. Rust's debug form of a float changes to an exponent where Python's does, but Python
+/// signs the exponent and pads it to two digits.
+pub fn string(value: &Value) -> String {
+    let is_float = value.is_number() && !value.is_integer();
+    let Some(number) = f64::try_from(value.clone()).ok().filter(|_| is_float) else {
+        return value.to_string();
+    };
     let text = format!("{number:?}");
     match text.split_once('e').and_then(|(digits, exponent)| Some((digits, exponent.parse::<i32>().ok()?))) {
         Some((digits, exponent)) => format!("{digits}e{exponent:+03}"),

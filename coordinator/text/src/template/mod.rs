@@ -21,6 +21,7 @@ impl Template {
         environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
         environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
         environment.add_filter("tojson", json::tojson);
+        environment.add_filter("string", json::string);
         environment.add_function("raise_exception", |message: String| Err::<Value, _>(invalid(message)));
         // In Python, `none` is not iterable, and strings and maps are sequences.
         environment.add_test("iterable", |value: &Value| !value.is_none() && value.try_iter().is_ok());

@@ -1,0 +1,12 @@
+//! Real sockets in front of a scripted engine.
+
+mod access;
+mod chat;
+mod completions;
+mod engine;
+mod grpc;
+mod lifecycle;
+mod messages;
+#[path = "../../text/tests/models.rs"]
+mod models;
+mod site;

@@ -1,0 +1,126 @@
+use serde_json::{Value, json};
+
+use crate::chat::{CALL, question, wait_schema};
+use crate::models::QWEN3;
+use crate::site::{Site, joined, with};
+
+const PATH: &str = "/v1/messages";
+
+fn with_tools() -> Value {
+    let body = with(&question(), "tools", json!([{"name": "wait", "input_schema": wait_schema()}]));
+    with(&body, "thinking", json!({"type": "enabled", "budget_tokens": 1024}))
+}
+
+#[test]
+fn an_answer_is_a_list_of_blocks() {
+    let site = Site::new(QWEN3);
+    let answer = site.say(&format!("<think>Hm.</think>So.\n{CALL}")).post(PATH, &with_tools());
+    let blocks = json!([
+        {"type": "thinking", "thinking": "Hm.", "signature": ""},
+        {"type": "text", "text": "So."},
+        {"type": "tool_use", "id": answer["content"][2]["id"].as_str().unwrap(), "name": "wait", "input": {"seconds": 30}},
+    ]);
+    assert_eq!((&answer["content"], &answer["stop_reason"]), (&blocks, &json!("tool_use")));
+    let prompt_tokens = site.last_request().prompt.len();
+    assert_eq!(answer["usage"]["input_tokens"], prompt_tokens - 1);
+    assert_eq!(answer["usage"]["cache_read_input_tokens"], 1);
+    assert_eq!(site.post("/v1/messages/count_tokens", &with_tools()), json!({"input_tokens": prompt_tokens}));
+}
+
+#[test]
+fn a_stream_opens_and_closes_each_block() {
+    let site = Site::new(QWEN3);
+    let events = site.say(&format!("<think>Hm</think>🦀{CALL}{CALL}")).stream(PATH, &with_tools());
+    let outline = events.iter().map(|event| match event["type"].as_str().unwrap() {
+        kind if event["index"].is_null() => kind.to_string(),
+        kind => format!("{}{}", kind.trim_start_matches("content_block_"), event["index"]),
+    });
+    let expected = "message_start start0 delta0 delta0 stop0 start1 delta1 stop1 start2 delta2 stop2 \
+                    start3 delta3 stop3 message_delta message_stop";
+    assert_eq!(outline.collect::<Vec<_>>().join(" "), expected);
+    let deltas = ["thinking", "text", "partial_json", "stop_reason"]
+        .map(|name| joined(&events, &format!("/delta/{name}")));
+    assert_eq!(deltas, ["Hm", "🦀", r#"{"seconds":30}{"seconds":30}"#, "tool_use"]);
+}
+
+#[test]
+fn a_conversation_gives_the_same_prompt_as_in_openai_s_form() {
+    let site = Site::new(QWEN3);
+    let messages = json!([
+        {"role": "user", "content": [{"type": "text", "text": "Hi", "cache_control": {"type": "ephemeral"}}]},
+        {"role": "assistant", "content": [
+            {"type": "thinking", "thinking": "Hm.", "signature": ""},
+            {"type": "text", "text": "So."},
+            {"type": "tool_use", "id": "1", "name": "wait", "input": {"seconds": 30}},
+        ]},
+        {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "1", "content": [{"type": "text", "text": "Done."}]}]},
+    ]);
+    let system = json!([{"type": "text", "text": "A."}, {"type": "text", "text": "B."}]);
+    site.say("").post(PATH, &with(&with(&with_tools(), "messages", messages), "system", system));
+    let prompt = site.last_prompt();
+    let call = json!({"id": "1", "function": {"name": "wait", "arguments": "{\"seconds\": 30}"}});
+    let openai = json!({
+        "tools": [{"type": "function", "function": {"name": "wait", "parameters": wait_schema()}}],
+        "messages": [
+            {"role": "system", "content": "A.\n\nB."},
+            {"role": "user", "content": "Hi"},
+            {"role": "assistant", "content": "So.", "reasoning_content": "Hm.", "tool_calls": [call]},
+            {"role": "tool", "tool_call_id": "1", "content": "Done."},
+        ],
+    });
+    site.post("/v1/chat/completions", &openai);
+    assert_eq!(prompt, site.last_prompt());
+}
+
+#[test]
+fn thinking_is_off_unless_asked_for_and_a_last_assistant_turn_is_continued() {
+    let site = Site::new(QWEN3);
+    site.say("").post(PATH, &question());
+    assert!(site.last_prompt().ends_with("</think>\n\n"));
+    site.post(
+        PATH,
+        &json!({"messages": [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Well,"}]}),
+    );
+    assert!(site.last_prompt().ends_with("\nWell,"));
+}
+
+#[test]
+fn each_ending_has_its_reason() {
+    let site = Site::new(QWEN3);
+    let cases = [
+        ("max_tokens", json!(99), json!(["abc", "end_turn", null])),
+        ("max_tokens", json!(2), json!(["ab", "max_tokens", null])),
+        ("stop_sequences", json!(["bc"]), json!(["a", "stop_sequence", "bc"])),
+    ];
+    for (name, value, expected) in cases {
+        let answer = site.say("abc").post(PATH, &with(&question(), name, value));
+        assert_eq!(
+            json!([answer["content"][0]["text"], answer["stop_reason"], answer["stop_sequence"]]),
+            expected
+        );
+    }
+}
+
+#[test]
+fn choices_are_enforced_and_the_unsupported_is_refused() {
+    let site = Site::new(QWEN3);
+    let cases = [
+        ("tool_choice", json!({"type": "any"}), "the grammar forbids"),
+        ("tool_choice", json!({"type": "tool", "name": "wait"}), "the grammar forbids"),
+        (
+            "output_config",
+            json!({"format": {"type": "json_schema", "schema": wait_schema()}}),
+            "the grammar forbids",
+        ),
+        ("tool_choice", json!({"type": "tool"}), "tool_choice.name is missing"),
+        (
+            "tools",
+            json!([{"type": "web_search_20250305", "name": "web_search"}]),
+            "tools[0].type is not supported",
+        ),
+        ("messages", json!([{"role": "user", "content": [{"type": "image"}]}]), "the model reads text only"),
+    ];
+    for (name, value, cause) in cases {
+        site.say("No.").refuses(PATH, &with(&with_tools(), name, value), 400, cause);
+    }
+}

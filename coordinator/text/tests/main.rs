@@ -1,0 +1,5 @@
+mod grammar;
+mod models;
+mod stream;
+mod templates;
+mod tokenizer;
