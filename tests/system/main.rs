@@ -13,3 +13,7 @@ mod reference;
 mod residency;
 mod same_bits;
 mod speculation;
+mod chaos;
+mod faults;
+mod lifecycle;
+mod recovery;
