@@ -1,0 +1,134 @@
+#!/usr/bin/env python3
+"""Time speculation and pipelining on a chat model, from the client's side.
+
+`lookup` runs on one stage. `pipeline` and `overlap` run on two `host` stages with cores of their own, and need 8 and 12
+cores. Servers take turns, so that drift hits all alike. It fails if any setting changes an answer.
+"""
+
+import argparse
+import json
+import re
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.request
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+SOURCE = (Path(__file__).parent.parent / "data" / "inventory.py").read_text()
+EDIT = f"Rename `count` to `quantity` everywhere in this file, and print the whole file.\n\n```python\n{SOURCE}```"
+STORY = "Write a long story about a lighthouse keeper who finds a map."
+ESSAY = "Write a long essay on why cities grow beside rivers."
+TWO_STAGES = "--device host,host --threads 4"
+
+
+@dataclass
+class Answer:
+    text: str
+    tokens: int
+    first_seconds: float
+    last_seconds: float
+
+
+@contextmanager
+def serve(command: list[str]) -> Iterator[str]:
+    """Yields the server's URL once it is ready."""
+    ports = ["--listen", "0", "--grpc-listen", "0", "--expert-profile", "off"]
+    with tempfile.NamedTemporaryFile("w") as log, subprocess.Popen(command + ports, stderr=log) as server:
+        try:
+            while server.poll() is None and not (url := ready_url(Path(log.name).read_text())):
+                time.sleep(0.02)
+            if server.returncode is not None:
+                sys.exit(Path(log.name).read_text())
+            yield url
+        finally:
+            server.terminate()
+
+
+def ready_url(log: str) -> str:
+    if found := re.search(r"listening for HTTP on (\S+)\n", log):
+        with suppress(OSError), urllib.request.urlopen(f"http://{found[1]}/health"):
+            return f"http://{found[1]}"
+    return ""
+
+
+def chat(url: str, prompt: str, max_tokens: int) -> Answer:
+    body = {"messages": [{"role": "user", "content": prompt}], "max_tokens": max_tokens, "temperature": 0}
+    body |= {"stream": True, "stream_options": {"include_usage": True}}
+    headers = {"Content-Type": "application/json"}
+    request = urllib.request.Request(f"{url}/v1/chat/completions", json.dumps(body).encode(), headers)
+    with urllib.request.urlopen(request, timeout=600) as response:
+        lines = [(time.perf_counter(), line) for line in response if line.startswith(b"data: {")]
+    events = [(seconds, json.loads(line[6:])) for seconds, line in lines]
+    deltas = [(seconds, choice["delta"]) for seconds, event in events for choice in event["choices"]]
+    times, pieces = zip(
+        *((seconds, delta["content"]) for seconds, delta in deltas if delta.get("content")), strict=True
+    )
+    return Answer("".join(pieces), events[-1][1]["usage"]["completion_tokens"], times[0], times[-1])
+
+
+def decode(url: str, prompts: list[str], max_tokens: int) -> tuple[float, tuple[str, ...]]:
+    """Sends the prompts at once. Returns the tokens a second after the first token, and the texts."""
+    with ThreadPoolExecutor() as pool:
+        answers = list(pool.map(lambda prompt: chat(url, prompt, max_tokens), prompts))
+    seconds = max(answer.last_seconds for answer in answers) - min(answer.first_seconds for answer in answers)
+    return (sum(answer.tokens for answer in answers) - 1) / seconds, tuple(answer.text for answer in answers)
+
+
+def window_counts(url: str) -> dict[str, int]:
+    with urllib.request.urlopen(f"{url}/status") as response:
+        status = json.load(response)
+    return {**status["windows"], "swaps": status["experts"]["swaps"]}
+
+
+def compare(
+    arguments: argparse.Namespace, common: str, settings: list[str], tasks: dict[str, list[str]], max_tokens: int
+) -> None:
+    """Prints each task's median speed under each of `settings`, against that under the first."""
+    command = [arguments.terrace, "serve", "--model", arguments.model, *common.split()]
+    with ExitStack() as servers:
+        urls = [servers.enter_context(serve(command + flags.split())) for flags in settings]
+        for task, prompts in tasks.items():
+            for url in urls:
+                decode(url, prompts, 16)
+            counts_before = [window_counts(url) for url in urls]
+            runs = [[decode(url, prompts, max_tokens) for url in urls] for _ in range(arguments.runs)]
+            if len({texts for run in runs for _, texts in run}) > 1:
+                sys.exit(f"the answers to {task} differ")
+            speeds = [statistics.median(speed for speed, _ in setting) for setting in zip(*runs, strict=True)]
+            print(f"{task}, {common}")
+            for flags, url, speed, before in zip(settings, urls, speeds, counts_before, strict=True):
+                counts = ", ".join(f"{name} {n - before[name]}" for name, n in window_counts(url).items())
+                print(f"  {flags or 'defaults':40} {speed:7.1f} tok/s {speed / speeds[0]:6.3f}x  {counts}", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="+", choices=["lookup", "pipeline", "overlap"])
+    parser.add_argument("--model", default="ibm-granite/granite-3.1-1b-a400m-instruct")
+    parser.add_argument("--terrace", default="terrace", help="the binary")
+    parser.add_argument("--lookup-flags", default="--device auto", help="for both servers of `lookup`")
+    parser.add_argument("--runs", type=int, default=3)
+    arguments = parser.parse_args()
+    edit, depths = {"editing a file": [EDIT]}, ["--pipeline-windows 1", "--pipeline-windows 2"]
+
+    if "lookup" in arguments.parts:
+        tasks = edit | {"a story": [STORY], "an essay": [ESSAY]}
+        compare(arguments, arguments.lookup_flags, ["--spec 1", ""], tasks, 384)
+    if "pipeline" in arguments.parts:
+        resident = f"{TWO_STAGES} --expert-cache 100%"
+        compare(arguments, resident, depths, edit, 256)
+        one_at_a_time = f"{depths[0]} --parallel 1"
+        compare(arguments, f"{resident} --spec 1", [one_at_a_time, *depths], {"two requests": [STORY, ESSAY]}, 64)
+    if "overlap" in arguments.parts:
+        table = [f"{depth} --adapt {mode}" for mode in ("blocking", "overlap") for depth in depths]
+        compare(arguments, f"{TWO_STAGES} --expert-cache 50%", table, edit, 192)
+
+
+if __name__ == "__main__":
+    main()
