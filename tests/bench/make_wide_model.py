@@ -1,0 +1,78 @@
+#!/usr/bin/env python3
+"""Write three layers of Qwen3-30B-A3B's shape in a Q4_K_M mix, whose logits depend on every tensor.
+
+The embedding and each layer's outputs are of size near 1, so an error anywhere reaches the logits. The file has 1.1 GB
+and is the same on every machine.
+"""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from qwen3_30b import EXPERTS, FFN, HEAD, HEADS, HIDDEN, KV_HEADS, finish_file, import_gguf, start_file
+
+VOCABULARY, VOCAB = Path(__file__).parent.parent / "data/qwen3moe.gguf", 512
+# Each layer's type for V and the down matrices.
+FINER_TYPES = ["Q6_K", "Q4_K", "Q5_K"]
+# Where a block's f16 scales are, and their ratios. A minimum is set so that it centres the weights.
+SCALES = {"Q4_K": (0, [1.0, 7.5]), "Q5_K": (0, [1.0, 15.5]), "Q6_K": (208, [1.0])}
+
+
+class WideModel:
+    def __init__(self, gguf: Any, out: Any) -> None:
+        self.gguf, self.out = gguf, out
+        self.random = np.random.default_rng(1)
+
+    def blocks(self, type_name: str, count: int, scale: float) -> np.ndarray:
+        """Random but for their scales, which vary in size and sign."""
+        block_bytes = self.gguf.GGML_QUANT_SIZES[self.gguf.GGMLQuantizationType[type_name]][1]
+        blocks = self.random.integers(0, 256, (count, block_bytes), dtype=np.uint8)
+        scales = scale * self.random.uniform(0.5, 1.5, count) * self.random.choice([-1, 1], count)
+        at, ratios = SCALES[type_name]
+        blocks[:, at : at + 2 * len(ratios)] = np.outer(scales, ratios).astype(np.float16).view(np.uint8)
+        return blocks
+
+    def add_matrix(self, name: str, type_name: str, *shape: int, gain: float = 1.0) -> None:
+        kind = self.gguf.GGMLQuantizationType[type_name]
+        # Rounded, so that the order of a sum cannot change the file.
+        unit_deviation = round(float(self.gguf.dequantize(self.blocks(type_name, 256, 1.0), kind).std(dtype=float)))
+        blocks = self.blocks(type_name, int(np.prod(shape)) // 256, gain / shape[-1] ** 0.5 / unit_deviation)
+        self.out.add_tensor(f"{name}.weight", blocks.reshape(*shape[:-1], -1), raw_dtype=kind)
+
+    def add_floats(self, name: str, mean: float, deviation: float, *shape: int) -> None:
+        self.out.add_tensor(f"{name}.weight", self.random.normal(mean, deviation, shape).astype(np.float32))
+
+    def add_layer(self, prefix: str, finer: str) -> None:
+        self.add_floats(prefix + "attn_norm", 1.0, 0.2, HIDDEN)
+        self.add_floats(prefix + "attn_q_norm", 2.0, 0.2, HEAD)
+        self.add_floats(prefix + "attn_k_norm", 1.0, 0.2, HEAD)
+        self.add_matrix(prefix + "attn_q", "Q4_K", HEADS * HEAD, HIDDEN)
+        self.add_matrix(prefix + "attn_k", "Q4_K", KV_HEADS * HEAD, HIDDEN)
+        self.add_matrix(prefix + "attn_v", finer, KV_HEADS * HEAD, HIDDEN)
+        self.add_matrix(prefix + "attn_output", "Q4_K", HIDDEN, HEADS * HEAD, gain=2.0)
+        self.add_floats(prefix + "ffn_norm", 1.0, 0.2, HIDDEN)
+        self.add_floats(prefix + "ffn_gate_inp", 0.0, 2.0 / HIDDEN**0.5, EXPERTS, HIDDEN)
+        self.add_matrix(prefix + "ffn_gate_exps", "Q4_K", EXPERTS, FFN, HIDDEN)
+        self.add_matrix(prefix + "ffn_up_exps", "Q4_K", EXPERTS, FFN, HIDDEN)
+        self.add_matrix(prefix + "ffn_down_exps", finer, EXPERTS, HIDDEN, FFN, gain=2.0)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("source", type=Path, help="llama.cpp's source, or just its gguf-py")
+    parser.add_argument("out", type=Path)
+    arguments = parser.parse_args()
+    gguf = import_gguf(arguments.source)
+
+    model = WideModel(gguf, start_file(gguf, arguments.out, len(FINER_TYPES), VOCABULARY))
+    model.add_matrix("token_embd", "Q4_K", VOCAB, HIDDEN, gain=HIDDEN**0.5)
+    for layer, finer in enumerate(FINER_TYPES):
+        model.add_layer(f"blk.{layer}.", finer)
+    model.add_floats("output_norm", 1.0, 0.2, HIDDEN)
+    model.add_matrix("output", "Q6_K", VOCAB, HIDDEN, gain=3.0)
+    finish_file(model.out)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,62 @@
+#!/usr/bin/env python3
+"""Time any OpenAI-compatible server that serves the yardstick model, from the client's side.
+
+Sends one warm-up and three timed greedy requests, each from a fresh part of the chain, and prints the medians. It fails
+if an answer leaves the chain.
+"""
+
+import argparse
+import json
+import statistics
+import sys
+import time
+from pathlib import Path
+
+from client import post_completion
+
+RUNS, TOKENS_BETWEEN_RUNS = 4, 3000
+
+
+def complete(url: str, prompt: list[int], new_tokens: int) -> tuple[str, float, float]:
+    """The text, and the seconds to its first and to its last piece."""
+    body = {"prompt": prompt, "max_tokens": new_tokens, "temperature": 0, "stream": True}
+    text, times, began = "", [], time.perf_counter()
+    for line in post_completion(url, body):
+        if line.startswith(b"data: {"):
+            piece = "".join(choice["text"] for choice in json.loads(line[6:])["choices"])
+            if piece:
+                text += piece
+                times.append(time.perf_counter() - began)
+    return text, times[0], times[-1]
+
+
+def time_run(url: str, chain: list[int], prompt_tokens: int, new_tokens: int) -> tuple[float, float]:
+    """Tokens a second in prefill and in decode, from the start of `chain`."""
+    text, first, last = complete(url, chain[:prompt_tokens], new_tokens)
+    words = text.split()
+    final_word = complete(url, [chain[prompt_tokens + new_tokens - 2]], 1)[0].strip()
+    if len(set(words)) != new_tokens or words[-1] != final_word:
+        sys.exit(f"the answer left the chain: {text[:200]!r}")
+    return prompt_tokens / first, (new_tokens - 1) / (last - first)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("url")
+    parser.add_argument("model", help="the file that make_model.py wrote")
+    parser.add_argument("prompt_tokens", type=int, nargs="?", default=2048)
+    parser.add_argument("new_tokens", type=int, nargs="?", default=512)
+    arguments = parser.parse_args()
+    chain = json.loads(Path(f"{arguments.model}.chain").read_text())
+
+    sizes = arguments.prompt_tokens, arguments.new_tokens
+    runs = [time_run(arguments.url, chain[run * TOKENS_BETWEEN_RUNS :], *sizes) for run in range(RUNS)]
+    prefill, decode = zip(*runs[1:], strict=True)
+    print(
+        f"prefill {statistics.median(prefill):.0f} tok/s, decode {statistics.median(decode):.1f} tok/s"
+        f" ({min(decode):.1f}-{max(decode):.1f})"
+    )
+
+
+if __name__ == "__main__":
+    main()
