@@ -4,7 +4,7 @@ use crate::common::{Completion, Device, assert_same_bits, models};
 use crate::speculation::Workload;
 
 /// A window starts on every guess, and every second guess is made wrong.
-const RECKLESS: &str = "--spec-min-p 0 --pipeline-theta 0 --wrong-guess-every 2";
+pub const RECKLESS: &str = "--spec-min-p 0 --pipeline-theta 0 --wrong-guess-every 2";
 
 /// `splits` are the first layers of the stages after the first, all on one device.
 fn stages(device: Device, splits: &str) -> String {

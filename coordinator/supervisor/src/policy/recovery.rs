@@ -13,7 +13,7 @@ const MAX_TRIES: u32 = 8;
 /// The others are allowed more, so that the requests that make them fault are found out first.
 const MAX_FAILURES: u32 = 32;
 /// The wait after the second failure. The first has none, and each further one doubles it.
-const FIRST_BACK_OFF: Duration = Duration::from_millis(100);
+const FIRST_BACK_OFF: Duration = Duration::from_millis(50);
 const MAX_DOUBLINGS: u32 = 5;
 /// Staying ready for this long counts as progress, since an idle service makes no other.
 const CALM: Duration = Duration::from_secs(60);

@@ -75,7 +75,7 @@ fn a_lost_worker_is_started_again_only_once_it_is_reaped() {
 fn a_stage_that_cannot_come_back_is_given_up_after_growing_waits() {
     let mut rig = Rig::serving();
     let waits: Vec<_> = (0..8).map(|_| rig.kill(PRIMARY).unwrap()).collect();
-    assert_eq!(waits, [0, 100, 200, 400, 800, 1600, 3200, 3200]);
+    assert_eq!(waits, [0, 50, 100, 200, 400, 800, 1600, 1600]);
     assert_eq!(rig.kill(PRIMARY), Err(Action::GiveUp("primary was killed (9 failures in a row)".into())));
     assert_eq!(rig.recovery.health(), Health::Failed);
 }
@@ -97,7 +97,7 @@ fn progress_calm_and_a_culprit_each_clear_the_back_off() {
     ];
     let mut rig = Rig::serving();
     for clear in clearings.into_iter().cycle().take(50) {
-        assert_eq!([0, 1, 2].map(|_| rig.kill_and_recover(PRIMARY).unwrap()), [0, 100, 200]);
+        assert_eq!([0, 1, 2].map(|_| rig.kill_and_recover(PRIMARY).unwrap()), [0, 50, 100]);
         clear(&mut rig);
     }
 }
@@ -135,7 +135,7 @@ fn a_refusal_is_final_at_the_first_start_only() {
     let mut rig = Rig::serving();
     rig.kill(PRIMARY).unwrap();
     rig.tell(PRIMARY, refusal());
-    assert_eq!(rig.kill(PRIMARY), Ok(100));
+    assert_eq!(rig.kill(PRIMARY), Ok(50));
 }
 
 #[test]
