@@ -49,8 +49,4 @@ impl Structure {
     pub(crate) fn requires_call(&self) -> bool {
         self.tools.as_ref().is_some_and(|tools| tools.rule == CallRule::Required)
     }
-
-    pub(crate) fn allows_free_text(&self) -> bool {
-        self.schema.is_none() && !self.requires_call()
-    }
 }

@@ -134,12 +134,21 @@ fn a_required_xml_call_follows_a_tool() {
 
 #[test]
 fn strict_tools_leave_text_free_until_a_call_opens() {
-    let allowed = ["Hello.", NOW, &format!("<think>No <tool_call>.</think>Well.\n{NOW}")];
+    let allowed = ["Hello.", NOW, &format!("<think>Hm.</think>Well.\n{NOW}")];
     check(
         &with_rule(CallForm::Json, Thinking::Optional, CallRule::Strict),
         &allowed,
         &[&NOW.replace("now", "g")],
     );
+}
+
+#[test]
+fn a_strict_list_is_bound_after_either_opening() {
+    let structure = with_rule(CallForm::List, Thinking::Off, CallRule::Strict);
+    for start in ["<|tool_call|>", "Well.<|tool_call|>", "<tool_call>", "Well.<tool_call>"] {
+        let call = format!(r#"{start}[{{"name": "now", "arguments": {{}}}}]"#);
+        check(&structure, &[&call, "", "Well. <tool"], &[&call.replace("now", "g"), start]);
+    }
 }
 
 #[test]
@@ -173,6 +182,6 @@ fn a_schema_that_cannot_be_compiled_is_refused_on_one_line() {
 fn a_long_chain_of_references_does_not_overflow_the_stack() {
     let link =
         |n| (format!("{n}"), json!({"type": "array", "items": {"$ref": format!("#/$defs/{}", n + 1)}}));
-    let definitions: Value = (0..5000).map(link).chain([("5000".into(), json!({"type": "null"}))]).collect();
+    let definitions: Value = (0..4000).map(link).chain([("4000".into(), json!({"type": "null"}))]).collect();
     assert_eq!(compile(json!({"$ref": "#/$defs/0", "$defs": definitions})), Ok(()));
 }

@@ -132,7 +132,10 @@ fn each_form_gives_its_calls() {
                </tool_call>\n<tool_call>\n<function=now>\n</function>\n";
     let list =
         r#"Well.<|tool_call|>[{"name": "f", "arguments": "{\"text\": \"</tool_call>\"}"}, {"name": "now"}]"#;
-    for (form, answer) in [(CallForm::Json, json), (CallForm::Xml, xml), (CallForm::List, list)] {
+    let spelled_list = list.replace("<|tool_call|>", "<tool_call>");
+    let lists = [list, &spelled_list, &format!("{spelled_list}</tool_call>")].map(String::from);
+    let lists = lists.iter().map(|list| (CallForm::List, list.as_str()));
+    for (form, answer) in [(CallForm::Json, json), (CallForm::Xml, xml)].into_iter().chain(lists) {
         let mut structure = with_tools(form, Thinking::Off);
         assert_eq!(
             parts(answer, &structure),

@@ -5,19 +5,24 @@ use serde_json::{Value, json};
 use crate::tools::{CALL_CLOSE, FUNCTION_CLOSE, FUNCTION_OPEN, PARAMETER_CLOSE, PARAMETER_OPEN, schema};
 use crate::{CallForm, Structure, Thinking, Tokenizer, Tool, Tools};
 
+const ANY_TEXT: &str = "/(?s:.*)/";
+
 pub fn grammar(structure: &Structure, tokenizer: &Tokenizer) -> String {
     let mut rules = Rules::default();
     let mut answers = Vec::new();
     if let Some(tools) = &structure.tools {
-        let opening = match tokenizer.whole_token(tools.form.opening()) {
-            Some(id) if tokenizer.is_special(id) => format!("<[{id}]>"),
-            _ => literal(tools.form.opening()),
-        };
-        let calls = rules.calls(tools, &opening);
-        if structure.allows_free_text() {
-            return rules.start(&calls);
+        let is_free = structure.schema.is_none() && !structure.requires_call();
+        let calls = rules.calls(tools);
+        for opening in tools.form.openings() {
+            let opening = match tokenizer.whole_token(opening).filter(|&id| tokenizer.is_special(id)) {
+                Some(id) if is_free => format!("{ANY_TEXT} <[{id}]>"),
+                Some(id) => format!("<[{id}]>"),
+                None if is_free => rules.text_through(&literal(opening)),
+                None => literal(opening),
+            };
+            answers.push(format!("{opening} {calls}"));
         }
-        answers.push(format!("{opening} {calls}"));
+        answers.extend(is_free.then(|| ANY_TEXT.into()));
     }
     if let Some(schema) = structure.schema.as_ref().filter(|_| !structure.requires_call()) {
         answers.push(rules.json(schema.clone()));
@@ -41,6 +46,11 @@ impl Rules {
         name
     }
 
+    /// Any text, up to and with the first `end`.
+    fn text_through(&mut self, end: &str) -> String {
+        self.add("[lazy]", &format!("{ANY_TEXT} {end}"))
+    }
+
     /// On one line: where white space is free, a model can go on with it for ever.
     fn json(&mut self, mut schema: Value) -> String {
         if schema == true {
@@ -54,7 +64,7 @@ impl Rules {
     }
 
     /// All that follows the first opening.
-    fn calls(&mut self, tools: &Tools, opening: &str) -> String {
+    fn calls(&mut self, tools: &Tools) -> String {
         let calls: Vec<String> = match tools.form {
             CallForm::Json | CallForm::List => tools.tools.iter().map(|tool| self.json_call(tool)).collect(),
             CallForm::Xml => tools.tools.iter().map(|tool| self.xml_call(tool)).collect(),
@@ -66,6 +76,7 @@ impl Rules {
         match tools.form {
             CallForm::List => format!(r#""[" {call} {} "]""#, more(format!(r#"", " {call}"#))),
             CallForm::Json | CallForm::Xml => {
+                let opening = literal(tools.form.opening());
                 let framed = format!(r#""\n" {call} "\n" {}"#, literal(CALL_CLOSE));
                 format!("{framed} {}", more(format!(r#""\n" {opening} {framed}"#)))
             }
@@ -110,7 +121,7 @@ impl Rules {
         let listed: Vec<_> =
             schema::alternatives(root, schema).flat_map(schema::constants).map(bare).collect();
         if listed.is_empty() || schema::alternatives(root, schema).any(is_any_string) {
-            return self.add("[lazy]", &format!("/(?s:.*)/ {close}"));
+            return self.text_through(&close);
         }
         format!("({}) {close}", listed.join(" | "))
     }

@@ -19,22 +19,35 @@ pub struct Sections {
     thinking: Thinking,
     tools: Option<Tools>,
     held: String,
-    /// `held` starts with newlines and a call's opening.
-    in_call: bool,
+    openings: Vec<&'static str>,
+    /// While a call is read: where in `held` it starts, after its newlines and its opening.
+    call_start: Option<usize>,
     after_call: bool,
     after_think_marker: bool,
 }
 
 impl Sections {
     pub fn new(Structure { thinking, tools, .. }: Structure) -> Self {
+        let openings = tools.as_ref().map(|tools| tools.form.openings()).unwrap_or_default();
         let after_think_marker = thinking == Thinking::Open;
-        Self { thinking, tools, held: String::new(), in_call: false, after_call: false, after_think_marker }
+        Self {
+            thinking,
+            tools,
+            held: String::new(),
+            openings,
+            call_start: None,
+            after_call: false,
+            after_think_marker,
+        }
     }
 
     pub fn push(&mut self, text: &str, at_end: bool) -> Vec<Piece> {
         self.held += text;
         let mut pieces = Vec::new();
-        if self.in_call && !at_end && self.held.len() > ALWAYS_PARSED_BYTES && !text.contains(['>', ']', '}'])
+        if self.call_start.is_some()
+            && !at_end
+            && self.held.len() > ALWAYS_PARSED_BYTES
+            && !text.contains(['>', ']', '}'])
         {
             return pieces;
         }
@@ -46,8 +59,8 @@ impl Sections {
     fn step(&mut self, at_end: bool, pieces: &mut Vec<Piece>) -> bool {
         if self.thinking == Thinking::Optional {
             self.decide_thinking(at_end)
-        } else if self.in_call {
-            self.read_call(at_end, pieces)
+        } else if let Some(start) = self.call_start {
+            self.read_call(start, at_end, pieces)
         } else {
             self.read_prose(at_end, pieces)
         }
@@ -70,8 +83,7 @@ impl Sections {
             self.after_think_marker = self.held.is_empty();
         }
         let think_close = (self.thinking == Thinking::Open).then_some(THINK_CLOSE);
-        let markers: Vec<&str> =
-            think_close.into_iter().chain(self.tools.as_ref().map(|tools| tools.form.opening())).collect();
+        let markers: Vec<&str> = think_close.into_iter().chain(self.openings.iter().copied()).collect();
         let found = markers.iter().filter_map(|&marker| Some((self.held.find(marker)?, marker))).min();
         let end = match found {
             Some((start, _)) => start,
@@ -86,24 +98,23 @@ impl Sections {
                 self.held = self.held.trim_start_matches('\n')[THINK_CLOSE.len()..].into();
                 (self.thinking, self.after_think_marker) = (Thinking::Off, true);
             }
-            Some(_) => self.in_call = true,
+            Some((start, opening)) => self.call_start = Some(start + opening.len() - end),
             None => {}
         }
         found.is_some()
     }
 
-    fn read_call(&mut self, at_end: bool, pieces: &mut Vec<Piece>) -> bool {
+    fn read_call(&mut self, start: usize, at_end: bool, pieces: &mut Vec<Piece>) -> bool {
         let tools = self.tools.as_ref().expect("a call opens only where there are tools");
-        let body = &self.held.trim_start_matches('\n')[tools.form.opening().len()..];
-        match tools.parse(body, at_end) {
+        match tools.parse(&self.held[start..], at_end) {
             Ok((calls, rest)) => {
                 pieces.extend(calls.into_iter().map(Piece::Call));
                 (self.held, self.after_call) = (rest.into(), true);
             }
             Err(NoCall::Unfinished) if !at_end => return false,
-            Err(_) => self.pass_on(self.held.len() - body.len(), pieces),
+            Err(_) => self.pass_on(start, pieces),
         }
-        self.in_call = false;
+        self.call_start = None;
         true
     }
 

@@ -60,6 +60,11 @@ impl CallForm {
         signs.into_iter().find_map(|(sign, form)| source.contains(sign).then_some(form))
     }
 
+    /// Granite also spells out the others' opening, in place of its own token.
+    pub(crate) fn openings(self) -> Vec<&'static str> {
+        std::iter::once(self.opening()).chain((self == Self::List).then_some(Self::Json.opening())).collect()
+    }
+
     pub fn opening(self) -> &'static str {
         match self {
             Self::Json | Self::Xml => "<tool_call>",

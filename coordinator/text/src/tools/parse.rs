@@ -18,15 +18,15 @@ pub enum NoCall {
 type Parsed<'a, T> = Result<(T, &'a str), NoCall>;
 
 impl Tools {
-    /// At the end of the answer, the closing marker may be missing.
+    /// The closing marker may be missing after a list, and at the end of the answer.
     pub(crate) fn parse<'a>(&self, text: &'a str, at_end: bool) -> Parsed<'a, Vec<ToolCall>> {
         let (calls, rest) = match self.form {
-            CallForm::List => return json_calls(text),
-            CallForm::Json => json_calls(text)?,
+            CallForm::Json | CallForm::List => json_calls(text)?,
             CallForm::Xml => self.xml_call(text).map(|(call, rest)| (vec![call], rest))?,
         };
         match after(rest, CALL_CLOSE) {
             Err(NoCall::Unfinished) if at_end => Ok((calls, "")),
+            Err(NoCall::Malformed) if self.form == CallForm::List => Ok((calls, rest)),
             rest => Ok((calls, rest?)),
         }
     }

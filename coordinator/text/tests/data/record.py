@@ -65,7 +65,12 @@ CHATS: dict[str, dict[str, Any]] = {
     "two system messages": {"messages": [say("system", "A."), say("system", "B."), ASK]},
     "tools": {"messages": [ASK], "tools": TOOLS},
     "tool round": {
-        "messages": [say("system", "A."), ASK, say("assistant", "", tool_calls=CALLS, reasoning_content="Go."), *RESULTS],
+        "messages": [
+            say("system", "A."),
+            ASK,
+            say("assistant", "", tool_calls=CALLS, reasoning_content="Go."),
+            *RESULTS,
+        ],
         "tools": TOOLS,
     },
     "continued": {"messages": [ASK, say("assistant", "Because of")], "continue": True},
