@@ -18,7 +18,11 @@ pub(crate) enum Choice {
 
 pub(crate) fn choose(place: &str, names: &[&str], quant: Option<&str>) -> Result<Choice> {
     let models = gguf_models(names);
-    let matching = |quant: &str| models.iter().filter(|model| model.is(quant)).collect::<Vec<_>>();
+    // Names that end with the word come first: `m-Q6_K` before `m-Q6_K-imat`.
+    let matching = |quant: &str| {
+        let with = |ending: bool| models.iter().filter(move |model| model.has_word(quant, ending));
+        with(with(true).next().is_some()).collect::<Vec<_>>()
+    };
     let fitting = match quant {
         Some(quant) => matching(quant),
         None => DEFAULT_QUANTS
@@ -75,15 +79,23 @@ impl<'a> GgufModel<'a> {
         }
     }
 
-    /// Whether the name ends with `quant` as a whole word: `Q4_K` is not `Q4_K_M`, nor `F16` `BF16`.
-    fn is(&self, quant: &str) -> bool {
+    /// Whether the name holds `quant` as a whole word: `Q4_K` is not `Q4_K_M`, nor `F16` `BF16`.
+    fn has_word(&self, quant: &str, as_ending: bool) -> bool {
         let (stem, quant) = (self.stem.to_lowercase(), quant.to_lowercase());
-        let before = stem.strip_suffix(quant.strip_suffix(".gguf").unwrap_or(&quant));
-        before.is_some_and(|before| before.is_empty() || before.ends_with(['-', '.', '_', '/']))
+        stem.match_indices(quant.strip_suffix(".gguf").unwrap_or(&quant)).any(|(at, word)| {
+            let (before, after) = (&stem[..at], &stem[at + word.len()..]);
+            (before.is_empty() || before.ends_with(['-', '.', '_', '/']))
+                && (after.is_empty() || !as_ending && after.starts_with(['-', '.', '/']))
+        })
     }
 
-    /// The name's last word, which by custom is its quantization.
+    /// The name's last word that looks like a quantization, such as `IQ4_XS` or `bf16`, or else all of it.
     fn label(&self) -> &'a str {
-        self.stem.rsplit(['-', '.', '/']).next().unwrap_or(self.stem)
+        let is_quant = |word: &&str| {
+            let kind =
+                word.split_once(|letter: char| letter.is_ascii_digit()).map(|(kind, _)| kind.to_uppercase());
+            matches!(kind.as_deref(), Some("Q" | "IQ" | "TQ" | "F" | "BF" | "MXFP"))
+        };
+        self.stem.rsplit(['-', '.', '/']).find(is_quant).unwrap_or(self.stem)
     }
 }

@@ -12,11 +12,20 @@ fn choose(names: &[&str], suffix: &str) -> Result<std::path::PathBuf, terrace_fe
 
 #[test]
 fn a_quant_is_a_whole_word_in_any_case() {
-    let names =
-        ["m-BF16.gguf", "m-F16.gguf", "m.Q4_K_M.gguf", "m-UD-Q4_K_XL.gguf", "m_q4_k.gguf", "mmproj-F16.gguf"];
+    let names = [
+        "m-BF16.gguf",
+        "m-F16.gguf",
+        "m-F16-v2.gguf",
+        "m-IQ4_XS-imat.gguf",
+        "m.Q4_K_M.gguf",
+        "m-UD-Q4_K_XL.gguf",
+        "m_q4_k.gguf",
+        "mmproj-F16.gguf",
+    ];
     for (suffix, expected) in [
         ("", "m.Q4_K_M.gguf"),
         (":f16", "m-F16.gguf"),
+        (":iq4_xs", "m-IQ4_XS-imat.gguf"),
         (":Q4_K", "m_q4_k.gguf"),
         (":Q4_K_XL", "m-UD-Q4_K_XL.gguf"),
         (":m-BF16.gguf", "m-BF16.gguf"),
@@ -39,10 +48,10 @@ fn the_only_model_needs_no_name() {
 
 #[test]
 fn a_wrong_or_unclear_choice_lists_what_there_is() {
-    let names = ["small-Q6_K.gguf", "large-Q6_K.gguf", "small-F16.gguf"];
+    let names = ["small-Q6_K.gguf", "large-Q6_K.gguf", "small-F16-v2.gguf"];
     assert_fails(choose(&names, ":Q2_K"), "has no Q2_K model; it has F16, Q6_K");
     assert_fails(choose(&names, ":Q6_K"), "after a colon: large-Q6_K, small-Q6_K");
-    assert_fails(choose(&names, ""), "after a colon: large-Q6_K, small-F16, small-Q6_K");
+    assert_fails(choose(&names, ""), "after a colon: large-Q6_K, small-F16-v2, small-Q6_K");
     assert_fails(choose(&["model.safetensors"], ":Q4_K_M"), "has no Q4_K_M model; it has Q8_0");
     assert_fails(choose(&["README.md"], ""), "holds neither");
 }
