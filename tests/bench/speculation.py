@@ -7,18 +7,16 @@ cores. Servers take turns, so that drift hits all alike. It fails if any setting
 
 import argparse
 import json
-import re
 import statistics
-import subprocess
 import sys
-import tempfile
 import time
 import urllib.request
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
+
+from serving import Server, serve
 
 SOURCE = (Path(__file__).parent.parent / "data" / "inventory.py").read_text()
 EDIT = f"Rename `count` to `quantity` everywhere in this file, and print the whole file.\n\n```python\n{SOURCE}```"
@@ -33,28 +31,6 @@ class Answer:
     tokens: int
     first_seconds: float
     last_seconds: float
-
-
-@contextmanager
-def serve(command: list[str]) -> Iterator[str]:
-    """Yields the server's URL once it is ready."""
-    ports = ["--listen", "0", "--grpc-listen", "0", "--expert-profile", "off"]
-    with tempfile.NamedTemporaryFile("w") as log, subprocess.Popen(command + ports, stderr=log) as server:
-        try:
-            while server.poll() is None and not (url := ready_url(Path(log.name).read_text())):
-                time.sleep(0.02)
-            if server.returncode is not None:
-                sys.exit(Path(log.name).read_text())
-            yield url
-        finally:
-            server.terminate()
-
-
-def ready_url(log: str) -> str:
-    if found := re.search(r"listening for HTTP on (\S+)\n", log):
-        with suppress(OSError), urllib.request.urlopen(f"http://{found[1]}/health"):
-            return f"http://{found[1]}"
-    return ""
 
 
 def chat(url: str, prompt: str, max_tokens: int) -> Answer:
@@ -80,9 +56,8 @@ def decode(url: str, prompts: list[str], max_tokens: int) -> tuple[float, tuple[
     return (sum(answer.tokens for answer in answers) - 1) / seconds, tuple(answer.text for answer in answers)
 
 
-def window_counts(url: str) -> dict[str, int]:
-    with urllib.request.urlopen(f"{url}/status") as response:
-        status = json.load(response)
+def window_counts(server: Server) -> dict[str, int]:
+    status = server.status()
     return {**status["windows"], "swaps": status["experts"]["swaps"]}
 
 
@@ -90,20 +65,20 @@ def compare(
     arguments: argparse.Namespace, common: str, settings: list[str], tasks: dict[str, list[str]], max_tokens: int
 ) -> None:
     """Prints each task's median speed under each of `settings`, against that under the first."""
-    command = [arguments.terrace, "serve", "--model", arguments.model, *common.split()]
-    with ExitStack() as servers:
-        urls = [servers.enter_context(serve(command + flags.split())) for flags in settings]
+    with ExitStack() as stack:
+        starts = (serve(arguments.terrace, arguments.model, f"{common} {flags}".split()) for flags in settings)
+        servers = [stack.enter_context(start) for start in starts]
         for task, prompts in tasks.items():
-            for url in urls:
-                decode(url, prompts, 16)
-            counts_before = [window_counts(url) for url in urls]
-            runs = [[decode(url, prompts, max_tokens) for url in urls] for _ in range(arguments.runs)]
+            for server in servers:
+                decode(server.url, prompts, 16)
+            counts_before = [window_counts(server) for server in servers]
+            runs = [[decode(server.url, prompts, max_tokens) for server in servers] for _ in range(arguments.runs)]
             if len({texts for run in runs for _, texts in run}) > 1:
                 sys.exit(f"the answers to {task} differ")
             speeds = [statistics.median(speed for speed, _ in setting) for setting in zip(*runs, strict=True)]
             print(f"{task}, {common}")
-            for flags, url, speed, before in zip(settings, urls, speeds, counts_before, strict=True):
-                counts = ", ".join(f"{name} {n - before[name]}" for name, n in window_counts(url).items())
+            for flags, server, speed, before in zip(settings, servers, speeds, counts_before, strict=True):
+                counts = ", ".join(f"{name} {n - before[name]}" for name, n in window_counts(server).items())
                 print(f"  {flags or 'defaults':40} {speed:7.1f} tok/s {speed / speeds[0]:6.3f}x  {counts}", flush=True)
 
 

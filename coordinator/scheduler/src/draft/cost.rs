@@ -4,8 +4,10 @@ use super::Draft;
 
 /// What a further token costs, as a share of a one-token window, until windows of several sizes have run.
 const PRIOR_SLOPE: f64 = 0.3;
+/// The prior counts as this many changes of size by one token.
+const PRIOR_WEIGHT: f64 = 2.0;
 /// What each window leaves of the older ones. A slope that is no longer measured fades to the prior.
-const DECAY: f64 = 0.995;
+const DECAY: f64 = 0.99;
 /// The first windows are slow for reasons that do not last.
 const WARM_UP_WINDOWS: u32 = 4;
 /// A stall counts as at most this many times the expected cost.
@@ -14,12 +16,15 @@ const OUTLIER: f64 = 2.0;
 #[derive(Default)]
 pub(crate) struct Cost {
     skipped_windows: u32,
-    /// Decayed sums for least squares, where x is a window's tokens after the first and y its nanoseconds.
+    /// Decayed sums, where x is a window's tokens after the first and y its nanoseconds.
     count: f64,
     x: f64,
     y: f64,
-    xx: f64,
-    xy: f64,
+    /// The slope is fitted to the changes from one window to the next, which a slow drift in load, hit
+    /// rate or context length does not reach.
+    dx_dx: f64,
+    dx_dy: f64,
+    last: Option<(f64, f64)>,
     /// The stage's idle time before a window that was not queued ahead, in one-token windows.
     gap: f64,
 }
@@ -37,8 +42,9 @@ impl Cost {
                 self.gap += ((gap_ns as f64 / base_ns).min(1.0) - self.gap) / 8.0;
             }
         }
-        let sums = [&mut self.count, &mut self.x, &mut self.y, &mut self.xx, &mut self.xy];
-        for (sum, term) in sums.into_iter().zip([1.0, x, y, x * x, x * y]) {
+        let (dx, dy) = self.last.replace((x, y)).map_or((0.0, 0.0), |last| (x - last.0, y - last.1));
+        let sums = [&mut self.count, &mut self.x, &mut self.y, &mut self.dx_dx, &mut self.dx_dy];
+        for (sum, term) in sums.into_iter().zip([1.0, x, y, dx * dx, dx * dy]) {
             *sum = *sum * DECAY + term;
         }
     }
@@ -49,7 +55,7 @@ impl Cost {
             let (mean_x, mean_y) = (self.x / self.count, self.y / self.count);
             let with_slope = |slope: f64| slope * mean_y / (1.0 + slope * mean_x);
             let fitted_ns =
-                (self.xy - self.x * mean_y + with_slope(PRIOR_SLOPE)) / (self.xx - self.x * mean_x + 1.0);
+                (self.dx_dy + PRIOR_WEIGHT * with_slope(PRIOR_SLOPE)) / (self.dx_dx + PRIOR_WEIGHT);
             // Two tokens never cost more together than apart.
             let token_ns = fitted_ns.clamp(0.0, with_slope(1.0));
             let base_ns = mean_y - token_ns * mean_x;
@@ -130,6 +136,16 @@ mod tests {
     fn a_small_gain_does_not_pay_for_round_trips() {
         let cost = measured(0.3, 100_000);
         assert_eq!([0, 2].map(|gaps| cost.choose(&[drafts(0.4)], 7, gaps)[0]), [1, 0]);
+    }
+
+    #[test]
+    fn a_slow_spell_is_not_blamed_on_its_larger_windows() {
+        let mut cost = measured(0.1, 0);
+        for tokens in [8, 8, 8, 5].into_iter().cycle().take(100) {
+            cost.observe(tokens, 1_800_000 + 180_000 * (tokens as u64 - 1), None);
+        }
+        let (_, slope) = cost.line().unwrap();
+        assert!(slope < 0.14, "{slope}");
     }
 
     #[test]

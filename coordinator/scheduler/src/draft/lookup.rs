@@ -5,11 +5,23 @@ use std::collections::HashMap;
 use super::{Draft, Drafter};
 use crate::RequestId;
 
-/// Matches are told apart by length, in classes that begin at these lengths.
-const CLASS_TOKENS: [usize; CLASSES] = [2, 3, 4, 6, 10, 20];
-const CLASSES: usize = 6;
-/// How often a match of each class goes on, before anything is learned.
-const PRIOR_RATES: [f32; CLASSES] = [0.25, 0.4, 0.55, 0.7, 0.85, 0.95];
+/// Matches are told apart by whether they resume a copy, and by length. Each class begins at its length,
+/// and has a prior: how often such a match goes on, before anything is learned.
+const CLASSES: [(bool, usize, f32); 9] = [
+    (false, 2, 0.3),
+    (false, 3, 0.45),
+    (false, 4, 0.6),
+    (false, 6, 0.75),
+    (false, COPY_TOKENS, 0.9),
+    (false, 20, 0.96),
+    (true, 0, 0.25),
+    (true, 1, 0.55),
+    (true, 2, 0.85),
+];
+/// A match this long is a copy. When it breaks, the text is probably being edited there.
+const COPY_TOKENS: usize = 10;
+/// An edit is expected to take out, and to put in, at most this many tokens.
+const EDIT_TOKENS: usize = 8;
 /// A prior counts as this many observations.
 const PRIOR_WEIGHT: f32 = 8.0;
 /// What each observation leaves of the older ones: a request follows its text, the service its traffic.
@@ -33,6 +45,8 @@ struct Text {
     /// For the position after a pair, that after its occurrence before; 0 if there is none.
     earlier: Vec<usize>,
     current: Option<Match>,
+    /// Where the last copy broke: in its source, and in the text.
+    edit: Option<(usize, usize)>,
     rates: Rates,
 }
 
@@ -41,11 +55,31 @@ struct Text {
 struct Match {
     source: usize,
     tokens: usize,
+    /// It begins just after the place where a copy broke.
+    resumes: bool,
+}
+
+impl Match {
+    fn at(source: usize, text: &[u32], resumes: bool) -> Self {
+        let pairs = text[..source].iter().rev().zip(text.iter().rev());
+        Self { source, tokens: pairs.take(SEARCH_TOKENS).take_while(|(a, b)| a == b).count(), resumes }
+    }
+
+    fn advanced(self) -> Self {
+        let tokens = self.tokens + 1;
+        Self { source: self.source + 1, tokens, resumes: self.resumes && tokens < COPY_TOKENS }
+    }
+
+    fn class(self) -> usize {
+        let fits =
+            |&(resumes, least, _): &(bool, usize, f32)| resumes == self.resumes && least <= self.tokens;
+        CLASSES.iter().rposition(fits).expect("a search finds two tokens or more")
+    }
 }
 
 /// Decayed (right, tried) counts for each class.
 #[derive(Default)]
-struct Rates([(f32, f32); CLASSES]);
+struct Rates([(f32, f32); CLASSES.len()]);
 
 impl Rates {
     fn observe(&mut self, class: usize, is_right: bool, decay: f32) {
@@ -59,10 +93,6 @@ impl Rates {
     }
 }
 
-fn class(match_tokens: usize) -> usize {
-    CLASS_TOKENS.partition_point(|&least| least <= match_tokens) - 1
-}
-
 impl Text {
     fn index(&mut self, tokens: &[u32]) {
         for end in self.earlier.len()..=tokens.len() {
@@ -74,11 +104,24 @@ impl Text {
     /// The longest match for the end of `tokens`, and of equal ones the latest.
     fn search(&self, tokens: &[u32]) -> Option<Match> {
         let occurrences = std::iter::successors(Some(tokens.len()), |&end| Some(self.earlier[end]));
-        let matches = occurrences.skip(1).take_while(|&end| end > 0).take(SEARCH_OCCURRENCES).map(|source| {
-            let pairs = tokens[..source].iter().rev().zip(tokens.iter().rev());
-            Match { source, tokens: pairs.take(SEARCH_TOKENS).take_while(|(a, b)| a == b).count() }
-        });
-        matches.max_by_key(|found| (found.tokens, found.source))
+        let sources = occurrences.skip(1).take_while(|&end| end > 0).take(SEARCH_OCCURRENCES);
+        sources
+            .map(|source| Match::at(source, tokens, false))
+            .max_by_key(|found| (found.tokens, found.source))
+    }
+
+    /// Where a copy that broke a moment ago goes on. At first the guess is that one token was replaced.
+    fn resume(&self, tokens: &[u32]) -> Option<Match> {
+        let (source, position) = self.edit?;
+        match tokens.len() - position {
+            1 => Some(Match { source: source + 1, tokens: 0, resumes: true }),
+            ..=EDIT_TOKENS => (source + 1..tokens.len().min(source + EDIT_TOKENS))
+                .rev()
+                .map(|source| Match::at(source, tokens, true))
+                .filter(|found| found.tokens > 0)
+                .max_by_key(|found| found.tokens),
+            _ => None,
+        }
     }
 
     /// Follows the text to its end. Every new token tests the match that would have drafted it, so
@@ -91,15 +134,19 @@ impl Text {
             self.current = self.search(tokens);
         }
         for position in seen..tokens.len() {
-            let continued = self.current.filter(|found| {
+            if let Some(found) = self.current {
                 let is_right = tokens[found.source] == tokens[position];
-                self.rates.observe(class(found.tokens), is_right, REQUEST_DECAY);
-                service.observe(class(found.tokens), is_right, SERVICE_DECAY);
-                is_right
-            });
-            self.current = continued
-                .map(|found| Match { source: found.source + 1, tokens: found.tokens + 1 })
-                .or_else(|| self.search(&tokens[..=position]));
+                self.rates.observe(found.class(), is_right, REQUEST_DECAY);
+                service.observe(found.class(), is_right, SERVICE_DECAY);
+                if is_right {
+                    self.current = Some(found.advanced());
+                    continue;
+                }
+                if found.tokens >= if found.resumes { 2 } else { COPY_TOKENS } {
+                    self.edit = Some((found.source, position));
+                }
+            }
+            self.current = self.resume(&tokens[..=position]).or_else(|| self.search(&tokens[..=position]));
         }
     }
 }
@@ -111,11 +158,12 @@ impl Drafter for Lookup {
         let Some(found) = text.current else { return Vec::new() };
         // A copy that reaches the end of the text goes on with what it has just copied.
         let copied = tokens[found.source..].iter().cycle().take(limit);
+        let classes = std::iter::successors(Some(found), |found| Some(found.advanced())).map(Match::class);
         let draft = |(&token, class): (&u32, usize)| Draft {
             token,
-            probability: text.rates.estimate(class, self.rates.estimate(class, PRIOR_RATES[class])),
+            probability: text.rates.estimate(class, self.rates.estimate(class, CLASSES[class].2)),
         };
-        copied.zip((found.tokens..).map(class)).map(draft).collect()
+        copied.zip(classes).map(draft).collect()
     }
 
     fn forget(&mut self, request: RequestId) {
@@ -142,7 +190,7 @@ mod tests {
     }
 
     #[test]
-    fn finds_its_place_again_after_an_edit() {
+    fn a_short_match_that_breaks_needs_two_tokens_to_begin_again() {
         let lookup = &mut Lookup::default();
         let mut tokens: Vec<u32> = (0..20).chain(0..5).collect();
         assert_eq!(drafted(lookup, 1, &tokens, 2), [5, 6]);
@@ -150,6 +198,17 @@ mod tests {
         assert!(drafted(lookup, 1, &tokens, 2).is_empty());
         tokens.extend([7, 8]);
         assert_eq!(drafted(lookup, 1, &tokens, 2), [9, 10]);
+    }
+
+    #[test]
+    fn a_long_copy_resumes_right_after_an_edit() {
+        for (edit, next) in [(&[99][..], 13), (&[98, 99, 12], 13), (&[99, 16], 17)] {
+            let lookup = &mut Lookup::default();
+            let mut tokens: Vec<u32> = (0..30).chain(0..12).collect();
+            assert_eq!(drafted(lookup, 1, &tokens, 1), [12]);
+            tokens.extend(edit);
+            assert_eq!(drafted(lookup, 1, &tokens, 2), [next, next + 1], "{edit:?}");
+        }
     }
 
     #[test]

@@ -26,16 +26,17 @@ fn drafts_change_the_number_of_windows_and_nothing_else() {
 }
 
 #[test]
-fn nothing_is_drafted_below_the_least_probability_or_at_too_high_a_cost() {
-    let drafted = |spec_min_p, token_ns| {
+fn drafts_gain_much_where_tokens_are_cheap_and_lose_little_where_they_are_dear() {
+    let speedup = |spec_min_p, token_ns| {
         let mut rig = Rig::new(Settings { spec_min_p, ..settings(1) }, 1);
         rig.token_ns = token_ns;
-        rig.serve(|| [copying(sampled(1, 0, 300))]);
-        rig.status().windows.drafted
+        rig.serve(|| [copying(sampled(1, 0, 301))]);
+        300e6 / rig.status().timing.stage_ns as f64
     };
-    let (cheap, dear) = (drafted(0.3, 50_000), drafted(0.3, 1_000_000));
-    assert!(cheap > 200 && dear < cheap / 4, "{cheap} {dear}");
-    assert_eq!(drafted(1.0, 50_000), 0);
+    let [cheap, dear, forced] =
+        [(0.3, 50_000), (0.3, 1_000_000), (0.0, 1_000_000)].map(|(p, ns)| speedup(p, ns));
+    assert!(cheap > 2.0 && dear > 0.9 && forced < 0.7, "{cheap} {dear} {forced}");
+    assert_eq!(speedup(1.0, 50_000), 1.0);
 }
 
 #[test]
