@@ -30,7 +30,7 @@ struct CpuWorker {
 struct Attached {
     board: Arc<Board>,
     model: Model,
-    orders: Orders,
+    level: Level,
     threads: Threads,
 }
 
@@ -48,10 +48,8 @@ impl Service for CpuWorker {
             cores: request.cores.iter().map(|&core| core as usize).collect(),
             scarce: request.shares_hardware,
         };
-        tracing::debug!(%level, threads = threads.count, "starting the expert pool");
-        let orders = Orders::new(model.spec(), level, &threads)?;
-        let scratch_bytes = orders.scratch_bytes() as u64;
-        self.attached = Some(Attached { board, model, orders, threads });
+        let scratch_bytes = Orders::scratch_bytes(&model, &threads) as u64;
+        self.attached = Some(Attached { board, model, level, threads });
         Ok(Loaded { scratch_bytes, ..Loaded::default() })
     }
 
@@ -61,16 +59,12 @@ impl Service for CpuWorker {
     }
 
     fn run(&mut self, events: Events) -> Result<Box<dyn FnMut(command::Kind) + Send>> {
-        let Attached { board, model, mut orders, threads } =
-            self.attached.take().context("Run before Load")?;
+        let Attached { board, model, level, threads } = self.attached.take().context("Run before Load")?;
         let store = Arc::new(Store::new(model, self.store.take().context("Run before Reserve")?));
 
-        let served = Arc::clone(&store);
-        events.spawn("pool-0", move |_| {
-            let Err(error) =
-                board.help(Helper::Cpu, threads.scarce, |order| orders.fill(&served, order).map(|()| 0));
-            Err(error)
-        })?;
+        tracing::debug!(%level, threads = threads.count, "starting the expert pool");
+        let orders = Orders::new(Arc::clone(&store), level, &threads)?;
+        events.spawn("pool-0", move |_| board.help(Helper::Cpu, threads.scarce, orders).map(drop))?;
 
         let mapped = Arc::clone(&store);
         events.spawn("page-tables", move |_| {

@@ -1,33 +1,37 @@
 //! Computes the rows that a stage asks for.
 
-use std::sync::{Mutex, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use anyhow::{Context, Result, bail};
-use terrace_model::{Model, Spec};
-use terrace_proto::{Job, Memory, Order, Place};
+use terrace_model::Model;
+use terrace_proto::{Forecast, Help, Job, Memory, Order, Place};
 use terrace_simd::{ExpertJob, Input, Kernels, Level, Pool, Threads};
 
 use crate::store::Store;
 
 pub struct Orders {
+    store: Arc<Store>,
     kernels: Kernels,
     /// Room for a blob for each thread, for experts that are only in the file. Untouched until then.
     scratch: Memory,
 }
 
 impl Orders {
-    pub fn new(spec: &Spec, level: Level, threads: &Threads) -> Result<Self> {
-        let mut kernels = Kernels::new(level, threads).context("cannot start the expert pool's threads")?;
-        let largest_blob = spec.layers.iter().map(|layer| layer.experts.layout.bytes).max().unwrap_or(0);
-        let scratch = Memory::private(kernels.pool().threads() * largest_blob);
-        Ok(Self { kernels, scratch: scratch.context("cannot map the expert pool's scratch memory")? })
+    pub fn scratch_bytes(model: &Model, threads: &Threads) -> usize {
+        let blobs = model.spec().layers.iter().map(|layer| layer.experts.layout.bytes);
+        threads.count.max(1) * blobs.max().unwrap_or(0)
     }
 
-    pub fn scratch_bytes(&self) -> usize {
-        self.scratch.len()
+    pub fn new(store: Arc<Store>, level: Level, threads: &Threads) -> Result<Self> {
+        let kernels = Kernels::new(level, threads).context("cannot start the expert pool's threads")?;
+        let scratch = Memory::private(Self::scratch_bytes(&store.model, threads));
+        Ok(Self { store, kernels, scratch: scratch.context("cannot map the expert pool's scratch memory")? })
     }
+}
 
-    pub fn fill(&mut self, store: &Store, order: Order<'_>) -> Result<()> {
+impl Help for Orders {
+    fn fill(&mut self, order: Order<'_>) -> Result<u64> {
+        let store = &*self.store;
         self.kernels.pool().pin_caller();
         store.note_an_order();
         let spec = store.model.spec();
@@ -59,7 +63,19 @@ impl Orders {
                 blobs.zip(jobs).map(|(blob, job)| ExpertJob { blob, pairs: pairs(job) }).collect();
             self.kernels.experts(layout, &jobs, input, order.rows);
         }
-        Ok(())
+        Ok(0)
+    }
+
+    fn expect(&mut self, forecast: &Forecast) {
+        if let Some(layer) = self.store.model.spec().layers.get(forecast.layer()) {
+            let layout = &layer.experts.layout;
+            let blobs = forecast.offsets().filter_map(|offset| self.store.address(offset, layout.bytes));
+            self.kernels.expect_experts(layout, blobs);
+        }
+    }
+
+    fn idle(&mut self) -> bool {
+        self.kernels.pool().warm_a_little()
     }
 }
 

@@ -1,6 +1,6 @@
 use terrace_model::synthetic::{Architecture, Mix, Synthetic};
 use terrace_proto::worker::Move;
-use terrace_proto::{Job, Order, Place};
+use terrace_proto::{Help, Job, Order, Place};
 use terrace_scalar::cases::{assert_same_bits, random_values};
 use terrace_scalar::{Block, expert, quantize};
 
@@ -13,10 +13,11 @@ fn settings() -> Synthetic {
     Synthetic { mix: Mix::EveryType, layers: 2, experts: 6, ..Synthetic::new(Architecture::Qwen3Moe) }
 }
 
-fn empty_store() -> Store {
+fn empty_store() -> Arc<Store> {
     let file = tempfile::NamedTempFile::new().unwrap();
     settings().write(file.path()).unwrap();
-    Store::new(Model::open(file.path()).unwrap(), Memory::private((PLACES * PLACE_BYTES) as usize).unwrap())
+    let memory = Memory::private((PLACES * PLACE_BYTES) as usize).unwrap();
+    Arc::new(Store::new(Model::open(file.path()).unwrap(), memory))
 }
 
 fn from_file(expert: u32, to: Place) -> Move {
@@ -24,7 +25,7 @@ fn from_file(expert: u32, to: Place) -> Move {
 }
 
 /// Two tokens, whose eight pairs go to the layer's six experts.
-fn fill(store: &Store, layer: usize, x: &[f32], place_of: impl Fn(u32) -> Place) -> Result<Vec<f32>> {
+fn fill(store: &Arc<Store>, layer: usize, x: &[f32], place_of: impl Fn(u32) -> Place) -> Result<Vec<f32>> {
     let job = |expert: u32| {
         let (first, count) = if expert < 2 { (2 * expert, 2) } else { (expert + 2, 1) };
         Job { expert, place: place_of(expert).word(), first, count }
@@ -41,7 +42,7 @@ fn fill(store: &Store, layer: usize, x: &[f32], place_of: impl Fn(u32) -> Place)
         floats: x,
         rows: &mut rows,
     };
-    Orders::new(store.model.spec(), Level::best(), &Threads::unpinned(2))?.fill(store, order)?;
+    Orders::new(Arc::clone(store), Level::best(), &Threads::unpinned(2))?.fill(order)?;
     Ok(rows)
 }
 

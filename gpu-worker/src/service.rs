@@ -120,7 +120,7 @@ impl Service for GpuWorker {
 }
 
 fn help(mut runner: Box<dyn PeerRunner>, model: &Model, setup: &Setup, slots: Address) -> Result<Infallible> {
-    setup.board.help(Helper::Peer, setup.shares_hardware, |order| {
+    setup.board.help(Helper::Peer, setup.shares_hardware, |order: terrace_proto::Order<'_>| {
         runner.run(&model.spec().layers[order.layer].experts.layout, slots, order)
     })
 }
@@ -143,30 +143,26 @@ fn check_room(info: &DeviceInfo, needs: &Loaded) -> Result<()> {
 
 /// Sized for the whole model, so that all workers on one kind of card share their compiled kernels.
 fn setup(spec: &Spec, board: Arc<Board>, request: &LoadRequest) -> Setup {
-    let trunk = || {
-        spec.layers
-            .iter()
-            .flat_map(|layer| layer.trunk_matrices())
-            .chain([&spec.output])
-            .map(|tensor| tensor.shape)
-    };
-    let experts = || spec.layers.iter().map(|layer| layer.experts.layout);
-    let mut types: Vec<_> =
-        trunk().chain(experts().flat_map(|layout| layout.shapes())).map(|shape| shape.ty).collect();
-    types.sort();
-    types.dedup();
-    let projections = spec.layers.iter().map(|layer| match &layer.mixer {
-        Mixer::Attention(attention) => {
-            attention.q.shape.rows + attention.k.shape.rows + attention.v.shape.rows
-        }
+    let of_layers = spec.layers.iter().flat_map(|layer| match &layer.mixer {
+        Mixer::Attention(mixer) => [
+            vec![mixer.q.shape, mixer.k.shape, mixer.v.shape],
+            vec![mixer.output.shape],
+            vec![layer.router.shape; 2],
+        ],
     });
+    let mut projections: Vec<_> = of_layers.collect();
+    let widest_projection =
+        projections.iter().map(|shapes| shapes.iter().map(|shape| shape.rows).sum()).fold(0, usize::max);
+    projections.push(vec![spec.output.shape]);
+    let experts: Vec<_> = spec.layers.iter().map(|layer| layer.experts.layout).collect();
     Setup {
         board,
         worker: WorkerId::from_index(request.worker as usize),
-        types,
-        widest_input: trunk().map(|shape| shape.cols).fold(0, usize::max),
-        widest_projection: projections.fold(spec.experts, usize::max),
-        widest_expert: experts().map(|layout| layout.gate.rows).fold(0, usize::max),
+        widest_input: projections.iter().map(|shapes| shapes[0].cols).fold(0, usize::max),
+        widest_projection,
+        widest_expert: experts.iter().map(|layout| layout.gate.rows).fold(0, usize::max),
+        projections,
+        experts,
         heads: spec.heads,
         kv_heads: spec.kv_heads,
         head_size: spec.head_size,

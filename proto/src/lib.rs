@@ -12,9 +12,10 @@ mod wait;
 
 pub use board::{Board, Vitals};
 pub use doorbell::{ABORTED, Doorbell, SERVED, Word};
+pub use helper::Help;
 pub use ids::{Helper, PAGE_TOKENS, PLACE_ALIGN_BYTES, Place, WorkerId};
 pub use layout::Geometry;
-pub use mailbox::{Job, Mailbox, MailboxAddresses, Order, Timings};
+pub use mailbox::{FORECAST_EXPERTS, Forecast, Job, Mailbox, MailboxAddresses, Order, Timings};
 pub use memory::{Memory, MemoryFile};
 pub use server::{Events, Service, serve};
 pub use wait::{Backoff, now_ns};

@@ -271,8 +271,8 @@ impl Reader<'_> {
             visible[index] = (position + 1).saturating_sub(piece * PIECE_TOKENS).min(PIECE_TOKENS);
         }
         // Strips cross the rows, in strides that hardware prefetchers do not follow.
-        prefetch(stored, stored.len() / 2, stored.len() / 2);
-        prefetch(stored, 0, stored.len() / 2 / PIECE_TOKENS * visible[visible.len() - 1]);
+        prefetch(stored.as_ptr().wrapping_add(stored.len() / 2), stored.len() / 2);
+        prefetch(stored.as_ptr(), stored.len() / 2 / PIECE_TOKENS * visible[visible.len() - 1]);
         let head_size = heads.size;
         if heads.f16 {
             self.level.run(Piece::<true> { stored, head_size, scale, queries, visible, partial });

@@ -1,20 +1,26 @@
 //! A layer's experts, as one job of the pool.
 //!
-//! The first tasks each make 32 hidden values of one expert, for all its tokens. The later ones each take some
-//! rows of a down matrix, and wait for their own expert alone, so no barrier holds the pool between the two.
+//! Tasks of the first phase each make 32 hidden values of one expert, for all its tokens. Those of the second
+//! each take some rows of a down matrix, and wait for their own expert alone, so there is no barrier.
+//!
+//! A thread's share is the same rows of every expert. So it can warm them before it knows the whole order.
 
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::ops::Range;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use terrace_scalar::{Block, ExpertLayout, GROUP_VALUES, TILE_ROWS, quantize, swiglu};
 
 use crate::multiply::{BATCH_TOKENS, TileRows, batches, multiply};
-use crate::pool::{Padded, Patience, Scratch};
+use crate::pool::{Claim, Padded, Phase, Scratch, Seat};
 use crate::prefetch::prefetch;
-use crate::project::{multiply_into, nth_range, task_tiles};
+use crate::project::{most_task_tiles, multiply_into, nth_range};
 use crate::shared::{Shared, room};
 use crate::{Input, Kernels, Level, Weights};
 
 const GROUP_TILES: usize = GROUP_VALUES / TILE_ROWS;
+
+/// The most that a thread fetches of its down rows while their input is still being made.
+const WAITING_PREFETCH_BYTES: usize = 128 << 10;
 
 /// An expert, and the tokens that were routed to it.
 #[derive(Clone, Copy)]
@@ -29,32 +35,61 @@ pub(crate) struct Buffers {
     /// The hidden values, a row for each pair in the jobs' order, in the form that the down matrix needs.
     blocks: Vec<Block>,
     floats: Vec<f32>,
-    progress: Vec<Padded<Progress>>,
+    first_hidden_rows: Vec<usize>,
+    /// For each job and group of hidden values, the number of the last layer that made it.
+    made: Vec<Padded<AtomicU64>>,
+    layers: u64,
     row_is_taken: Vec<bool>,
 }
 
-#[derive(Default)]
-struct Progress {
-    first_hidden_row: usize,
-    groups_left: AtomicUsize,
+/// One thread's part of an expert.
+struct Share {
+    groups: Range<usize>,
+    down_tiles: Range<usize>,
 }
 
-/// Counts a group as done, even if its task panics, so that the waiting tasks end too.
-struct GroupDone<'a>(&'a Progress);
+impl Share {
+    /// Groups seldom divide evenly. A thread with one fewer has more of the down matrix, so that all read about
+    /// as many bytes.
+    fn new(layout: &ExpertLayout, share: usize, threads: usize) -> Self {
+        let (groups, tiles) = (layout.down.cols / GROUP_VALUES, layout.down.tiles());
+        let group_bytes = GROUP_TILES * (layout.gate.tile_bytes() + layout.up.tile_bytes());
+        // In 1 / `threads` of a tile. Held to an even share, it keeps the bounds ascending.
+        let group_worth = (threads * group_bytes / layout.down.tile_bytes()).min(tiles);
+        let first_tile = |share: usize| {
+            (share * tiles * threads + share * groups % threads * group_worth) / (threads * threads)
+        };
+        Self {
+            groups: share * groups / threads..(share + 1) * groups / threads,
+            down_tiles: first_tile(share)..first_tile(share + 1),
+        }
+    }
 
-impl Drop for GroupDone<'_> {
-    fn drop(&mut self) {
-        // Pairs with the Acquire in `Layer::down`.
-        self.0.groups_left.fetch_sub(1, Ordering::Release);
+    fn down_tasks(&self, layout: &ExpertLayout) -> usize {
+        self.down_tiles.len().div_ceil(most_task_tiles(layout.down))
+    }
+
+    /// In the blob.
+    fn bytes(&self, layout: &ExpertLayout) -> [Range<usize>; 3] {
+        let hidden_tiles = self.groups.start * GROUP_TILES..self.groups.end * GROUP_TILES;
+        std::array::from_fn(|matrix| {
+            let tiles = if matrix < 2 { &hidden_tiles } else { &self.down_tiles };
+            let at = |tile: usize| layout.offsets[matrix] + tile * layout.shapes()[matrix].tile_bytes();
+            at(tiles.start)..at(tiles.end)
+        })
     }
 }
 
 struct Layer<'a> {
     level: Level,
-    scarce: bool,
+    threads: usize,
     layout: &'a ExpertLayout,
+    jobs: &'a [ExpertJob<'a>],
     input: Input<'a>,
     experts_used: usize,
+    first_hidden_rows: &'a [usize],
+    made: &'a [Padded<AtomicU64>],
+    number: u64,
     blocks: Shared<'a, Block>,
     floats: Shared<'a, f32>,
     rows: Shared<'a, f32>,
@@ -69,58 +104,104 @@ impl Kernels {
         (input, experts_used): (Input<'_>, usize),
         rows: &mut [f32],
     ) {
-        let Buffers { blocks, floats, progress, row_is_taken } = &mut self.experts;
-        let (down, groups) = (layout.down, layout.down.cols / GROUP_VALUES);
-        let row_is_taken = room(row_is_taken, rows.len() / down.rows);
-        row_is_taken.fill(false);
-        let mut pairs = 0;
-        for (job, progress) in jobs.iter().zip(room(progress, jobs.len())) {
-            progress.0 = Progress { first_hidden_row: pairs, groups_left: AtomicUsize::new(groups) };
-            pairs += job.pairs.len();
-            for &pair in job.pairs {
-                assert!(
-                    !std::mem::replace(&mut row_is_taken[pair as usize], true),
-                    "pair {pair} comes twice"
-                );
-            }
+        if jobs.is_empty() {
+            return;
         }
+        let (down, threads, buffers) = (layout.down, self.pool.threads(), &mut self.experts);
+        let (pairs, groups) = (buffers.number_rows(jobs, rows.len() / down.rows), down.cols / GROUP_VALUES);
+        buffers.layers += 1;
         let layer = Layer {
             level: self.level,
-            scarce: self.pool.is_scarce(),
+            threads,
             layout,
+            jobs,
             input,
             experts_used,
-            blocks: Shared::new(room(blocks, if down.ty.is_float() { 0 } else { pairs * groups })),
-            floats: Shared::new(room(floats, if down.ty.is_float() { pairs * down.cols } else { 0 })),
+            first_hidden_rows: &buffers.first_hidden_rows,
+            made: room(&mut buffers.made, jobs.len() * groups),
+            number: buffers.layers,
+            blocks: Shared::new(room(
+                &mut buffers.blocks,
+                if down.ty.is_float() { 0 } else { pairs * groups },
+            )),
+            floats: Shared::new(room(
+                &mut buffers.floats,
+                if down.ty.is_float() { pairs * down.cols } else { 0 },
+            )),
             rows: Shared::new(rows),
         };
-        let tiles = task_tiles(down, jobs.len() * down.tiled_bytes(), self.pool.threads());
-        let strips = down.tiles().div_ceil(tiles);
-        let (progress, first_down_task) = (&*progress, jobs.len() * groups);
-        self.pool.run(first_down_task + jobs.len() * strips, &|task, scratch| match task
-            .checked_sub(first_down_task)
-        {
-            None => layer.hidden(jobs[task / groups], &progress[task / groups].0, task % groups, scratch),
-            Some(task) => {
-                let tiles = nth_range(task % strips, tiles, down.tiles());
-                layer.down(jobs[task / strips], &progress[task / strips].0, tiles, scratch);
+        let counts = |share| {
+            let share = Share::new(layout, share, threads);
+            [share.groups.len(), share.down_tasks(layout)].map(|tasks| jobs.len() * tasks)
+        };
+        self.pool.run_shares(&counts, &move |claim, seat| layer.run(claim, seat));
+    }
+
+    /// Has the idle threads bring their shares of these blobs into their caches, in order, until the next
+    /// operation. The caller does its part through `Pool::warm_a_little`. No address is ever read.
+    pub fn expect_experts(&mut self, layout: &ExpertLayout, blobs: impl Iterator<Item = *const u8>) {
+        let (blobs, threads): (Vec<_>, _) = (blobs.map(|blob| blob as usize).collect(), self.pool.threads());
+        self.pool.warm(&blobs, |share| Share::new(layout, share, threads).bytes(layout));
+    }
+}
+
+impl Buffers {
+    /// Gives each job its hidden rows, and returns their number.
+    fn number_rows(&mut self, jobs: &[ExpertJob<'_>], result_rows: usize) -> usize {
+        let (is_taken, mut pairs) = (room(&mut self.row_is_taken, result_rows), 0);
+        is_taken.fill(false);
+        for (job, first) in jobs.iter().zip(room(&mut self.first_hidden_rows, jobs.len())) {
+            *first = pairs;
+            pairs += job.pairs.len();
+            for &pair in job.pairs {
+                assert!(!std::mem::replace(&mut is_taken[pair as usize], true), "pair {pair} comes twice");
             }
-        });
+        }
+        pairs
     }
 }
 
 impl Layer<'_> {
-    fn matrix<'b>(&self, job: ExpertJob<'b>, index: usize) -> Weights<'b> {
-        Weights { shape: self.layout.shapes()[index], tiled: &job.blob[self.layout.offsets[index]..] }
+    fn run(&self, Claim { share, phase, index }: Claim, seat: &mut Seat) {
+        let share = Share::new(self.layout, share, self.threads);
+        if phase == Phase::First {
+            let (job, group) = (index / share.groups.len(), share.groups.start + index % share.groups.len());
+            self.hidden(job, group, &mut seat.scratch);
+            // Pairs with the Acquire below.
+            return self.made_of(job)[group].0.store(self.number, Ordering::Release);
+        }
+        let (tasks, first) = (share.down_tasks(self.layout), share.down_tiles.start);
+        let tiles = nth_range(index % tasks, most_task_tiles(self.layout.down), share.down_tiles.len());
+        let (job, tiles) = (index / tasks, first + tiles.start..first + tiles.end);
+        let is_ready = || self.made_of(job).iter().all(|made| made.0.load(Ordering::Acquire) == self.number);
+        if !is_ready() {
+            let bytes = self.matrix(job, 2).tiles(tiles.start..share.down_tiles.end);
+            prefetch(bytes.as_ptr(), bytes.len().min(WAITING_PREFETCH_BYTES));
+            seat.help_until(Phase::First, is_ready);
+            assert!(is_ready(), "an expert's hidden values were never made");
+        }
+        self.down(job, tiles, &mut seat.scratch);
     }
 
-    fn hidden(&self, job: ExpertJob<'_>, progress: &Progress, group: usize, scratch: &mut Scratch) {
-        let _done = GroupDone(progress);
+    fn made_of(&self, job: usize) -> &[Padded<AtomicU64>] {
+        let groups = self.layout.down.cols / GROUP_VALUES;
+        &self.made[job * groups..][..groups]
+    }
+
+    fn matrix(&self, job: usize, index: usize) -> Weights<'_> {
+        Weights {
+            shape: self.layout.shapes()[index],
+            tiled: &self.jobs[job].blob[self.layout.offsets[index]..],
+        }
+    }
+
+    fn hidden(&self, job: usize, group: usize, scratch: &mut Scratch) {
+        let pairs = self.jobs[job].pairs;
         let results = scratch.view::<[[TileRows; GROUP_TILES * BATCH_TOKENS]; 2]>();
         let tiles = group * GROUP_TILES..(group + 1) * GROUP_TILES;
-        for batch in batches(job.pairs.len()) {
+        for batch in batches(pairs.len()) {
             for (matrix, results) in results.iter_mut().enumerate() {
-                let tokens = job.pairs[batch.clone()].iter().map(|&pair| pair as usize / self.experts_used);
+                let tokens = pairs[batch.clone()].iter().map(|&pair| pair as usize / self.experts_used);
                 multiply(
                     self.level,
                     (self.matrix(job, matrix), tiles.clone()),
@@ -130,7 +211,7 @@ impl Layer<'_> {
             }
             self.level.vectorized(
                 #[inline(always)]
-                || self.activate(results, batch.len(), progress.first_hidden_row + batch.start, group),
+                || self.activate(results, batch.len(), self.first_hidden_rows[job] + batch.start, group),
             );
         }
     }
@@ -153,7 +234,7 @@ impl Layer<'_> {
                 }
             }
             let at = (first_hidden_row + token) * (down.cols / GROUP_VALUES) + group;
-            // SAFETY: this group of this row is this task's alone until it is counted as done.
+            // SAFETY: this group of this row is this task's alone until it is marked as made.
             unsafe {
                 if down.ty.is_float() {
                     self.floats
@@ -166,24 +247,9 @@ impl Layer<'_> {
         }
     }
 
-    fn down(
-        &self,
-        job: ExpertJob<'_>,
-        progress: &Progress,
-        tiles: std::ops::Range<usize>,
-        scratch: &mut Scratch,
-    ) {
-        let weights = self.matrix(job, 2);
-        let is_ready = || progress.groups_left.load(Ordering::Acquire) == 0;
-        if !is_ready() {
-            let bytes = weights.tiles(tiles.clone());
-            prefetch(bytes, 0, bytes.len());
-            let mut patience = Patience::new(self.scarce);
-            while !is_ready() {
-                patience.pause();
-            }
-        }
-        let (shape, first, count) = (weights.shape, progress.first_hidden_row, job.pairs.len());
+    fn down(&self, job: usize, tiles: Range<usize>, scratch: &mut Scratch) {
+        let (weights, pairs) = (self.matrix(job, 2), self.jobs[job].pairs);
+        let (shape, first, count) = (weights.shape, self.first_hidden_rows[job], pairs.len());
         let groups = shape.cols / GROUP_VALUES;
         // SAFETY: the tasks that write this expert's hidden rows have all ended.
         let hidden = unsafe {
@@ -194,7 +260,7 @@ impl Layer<'_> {
             }
         };
         multiply_into(self.level, (weights, tiles), (hidden, 0..count), scratch, |index, row, results| {
-            let at = job.pairs[index] as usize * shape.rows + row;
+            let at = pairs[index] as usize * shape.rows + row;
             // SAFETY: no pair comes twice, and these values of its row are this task's alone.
             unsafe { self.rows.part_mut(at, results.len()) }.copy_from_slice(results);
         });

@@ -25,11 +25,13 @@ pub struct Load {
     pub experts: usize,
     /// For each expert.
     pub tokens: usize,
+    /// How long before each order the pool is told its experts. This time is not counted.
+    pub notice: Duration,
 }
 
 impl Load {
     /// The hardest case: the whole pool on one expert, for one token.
-    pub const ONE_MISS: Self = Self { ty: TensorType::Q4K, experts: 1, tokens: 1 };
+    pub const ONE_MISS: Self = Self { ty: TensorType::Q4K, experts: 1, tokens: 1, notice: Duration::ZERO };
 
     /// Experts have the shape of Qwen3-30B-A3B's.
     pub fn layout(self) -> ExpertLayout {
@@ -43,7 +45,8 @@ pub fn ram_read_rate(threads: usize) -> io::Result<f64> {
     let mut kernels = Kernels::new(Level::best(), &Threads::unpinned(threads))?;
     let region = repeated(kernels.pool(), &vec![1; READ_TASK_BYTES])?;
     let mut rounds = region.chunks_exact(READ_ROUND_BYTES).cycle();
-    let seconds = median_seconds(|| kernels.read_through(rounds.next().expect("the region holds a round")));
+    let seconds =
+        median_seconds(|| timed(|| kernels.read_through(rounds.next().expect("the region holds a round"))));
     Ok(READ_ROUND_BYTES as f64 / seconds)
 }
 
@@ -63,7 +66,7 @@ fn read(level: Level, bytes: &[u8]) {
         || {
             let mut sums = [0u8; STEP_BYTES];
             for step in bytes.as_chunks::<STEP_BYTES>().0 {
-                prefetch(step, AHEAD_BYTES, STEP_BYTES);
+                prefetch(step.as_ptr().wrapping_add(AHEAD_BYTES), STEP_BYTES);
                 for index in 0..STEP_BYTES {
                     sums[index] ^= step[index];
                 }
@@ -78,12 +81,13 @@ pub fn expert_rate(level: Level, threads: usize) -> io::Result<f64> {
     expert_rate_under(Load::ONE_MISS, level, &Threads::unpinned(threads))
 }
 
-/// Bytes a second of experts that the pool computes from RAM.
+/// Bytes a second of experts that the pool computes from RAM. It pins the caller if `threads` has cores.
 pub fn expert_rate_under(load: Load, level: Level, threads: &Threads) -> io::Result<f64> {
     let (mut kernels, layout) = (Kernels::new(level, threads)?, load.layout());
     let mut blob = vec![0; layout.bytes];
     let matrices = layout.shapes().map(|shape| cases::random_weights(shape, 1));
     layout.tile(matrices.each_ref().map(Vec::as_slice), &mut blob);
+    kernels.pool().pin_caller();
     let region = repeated(kernels.pool(), &blob)?;
 
     let (width, mut prepared) = (layout.gate.cols, Prepared::default());
@@ -96,7 +100,14 @@ pub fn expert_rate_under(load: Load, level: Level, threads: &Threads) -> io::Res
     let seconds = median_seconds(|| {
         let jobs: Vec<_> =
             pairs.iter().zip(&mut blobs).map(|(pairs, blob)| ExpertJob { blob, pairs }).collect();
-        kernels.experts(&layout, &jobs, (prepared.input(), load.experts), &mut rows);
+        if !load.notice.is_zero() {
+            let told = Instant::now();
+            kernels.expect_experts(&layout, jobs.iter().map(|job| job.blob.as_ptr()));
+            while told.elapsed() < load.notice {
+                kernels.pool().warm_a_little();
+            }
+        }
+        timed(|| kernels.experts(&layout, &jobs, (prepared.input(), load.experts), &mut rows))
     });
     Ok((load.experts * layout.bytes) as f64 / seconds)
 }
@@ -115,12 +126,16 @@ fn repeated(pool: &mut Pool, pattern: &[u8]) -> io::Result<MmapMut> {
     Ok(region)
 }
 
-fn median_seconds(mut work: impl FnMut()) -> f64 {
+fn timed(work: impl FnOnce()) -> Duration {
+    let began = Instant::now();
+    work();
+    began.elapsed()
+}
+
+fn median_seconds(mut trial: impl FnMut() -> Duration) -> f64 {
     let (began, mut times) = (Instant::now(), Vec::new());
     while times.len() < 3 || began.elapsed() < MEASURE_FOR {
-        let began = Instant::now();
-        work();
-        times.push(began.elapsed());
+        times.push(trial());
     }
     times.sort_unstable();
     times[times.len() / 2].as_secs_f64()

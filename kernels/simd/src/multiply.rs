@@ -73,7 +73,7 @@ pub(crate) fn multiply(
 fn dispatch(level: Level, product: Product<'_>) {
     let Shape { ty, cols, .. } = product.shape;
     assert!(cols > 0 && cols.is_multiple_of(GROUP_VALUES.max(ty.block_values())), "{cols} columns of {ty}");
-    prefetch(product.bytes, 0, product.bytes.len().min(AHEAD_BYTES));
+    prefetch(product.bytes.as_ptr(), product.bytes.len().min(AHEAD_BYTES));
     product.results.fill(TileRows::zeroed());
     macro_rules! by_type {
         ($($kernel:ident: $($ty:ident)*;)*) => {
@@ -245,7 +245,7 @@ impl Segment<'_> {
         let block_groups = const { Q::TYPE.block_values() / GROUP_VALUES };
         let blocks_bytes = const { Q::TYPE.block_bytes() * TILE_ROWS };
         let step_bytes = const { group_bytes(Q::TYPE) * L::COUNT / TILE_ROWS };
-        prefetch(self.ahead, (part * self.groups + group) * step_bytes, step_bytes);
+        prefetch(self.ahead.as_ptr().wrapping_add((part * self.groups + group) * step_bytes), step_bytes);
         let at = if block_groups == SEGMENT_GROUPS { 0 } else { group / block_groups * blocks_bytes };
         let blocks = Blocks::<L>::new(&self.bytes[at..at + blocks_bytes], part * L::COUNT);
         let scales = Q::scales(blocks, group % block_groups);
@@ -270,7 +270,10 @@ impl Segment<'_> {
     ) {
         let round_bytes = const { group_bytes(F::TYPE) / GROUP_ROUNDS };
         let step_bytes = round_bytes * L::COUNT / TILE_ROWS;
-        prefetch(self.ahead, (part * self.groups * GROUP_ROUNDS + round) * step_bytes, step_bytes);
+        prefetch(
+            self.ahead.as_ptr().wrapping_add((part * self.groups * GROUP_ROUNDS + round) * step_bytes),
+            step_bytes,
+        );
         let words = Blocks::<L>::new(&self.bytes[round * round_bytes..][..round_bytes], part * L::COUNT);
         let mut w = [L::Floats::splat(0.0); ROUND_VALUES];
         for (index, w) in w.iter_mut().enumerate() {

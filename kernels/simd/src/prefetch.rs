@@ -7,13 +7,11 @@ const LINE_BYTES: usize = 64;
 /// How far a stream of weights is requested ahead of its use.
 pub(crate) const AHEAD_BYTES: usize = 4096;
 
-/// Asks for `count` bytes from `offset` on. They need not all lie in `bytes`.
+/// Asks for some bytes to be brought into the second-level cache.
 #[inline(always)]
-pub(crate) fn prefetch(bytes: &[u8], offset: usize, count: usize) {
-    for line in 0..count.div_ceil(LINE_BYTES) {
+pub(crate) fn prefetch(start: *const u8, bytes: usize) {
+    for line in 0..bytes.div_ceil(LINE_BYTES) {
         // SAFETY: a prefetch never faults, whatever the address.
-        unsafe {
-            _mm_prefetch::<_MM_HINT_T1>(bytes.as_ptr().wrapping_add(offset + line * LINE_BYTES).cast())
-        };
+        unsafe { _mm_prefetch::<_MM_HINT_T1>(start.wrapping_add(line * LINE_BYTES).cast()) };
     }
 }

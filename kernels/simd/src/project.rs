@@ -15,10 +15,8 @@ const TASK_BYTES: usize = 64 << 10;
 const TASKS_A_THREAD: usize = 3;
 const TASK_TOKENS: usize = 4 * BATCH_TOKENS;
 
-/// How many tiles of `shape` make a task, in a job that reads `job_bytes` in all.
-pub(crate) fn task_tiles(shape: Shape, job_bytes: usize, threads: usize) -> usize {
-    let bytes = TASK_BYTES.min(job_bytes / (TASKS_A_THREAD * threads));
-    (bytes / shape.tile_bytes()).clamp(1, MOST_TASK_TILES)
+pub(crate) fn most_task_tiles(shape: Shape) -> usize {
+    (TASK_BYTES / shape.tile_bytes()).clamp(1, MOST_TASK_TILES)
 }
 
 /// The `index`-th of the ranges of `size` that cover `0..count`.
@@ -59,7 +57,8 @@ impl Kernels {
         let spans = tokens.div_ceil(TASK_TOKENS);
         let job_bytes = spans * matrices.iter().map(|matrix| matrix.shape.tiled_bytes()).sum::<usize>();
         let cut = |matrix: &Weights<'_>| {
-            let tiles = task_tiles(matrix.shape, job_bytes, threads);
+            let even = job_bytes / (TASKS_A_THREAD * threads * matrix.shape.tile_bytes());
+            let tiles = even.clamp(1, most_task_tiles(matrix.shape));
             (tiles, matrix.shape.tiles().div_ceil(tiles))
         };
         let strips: usize = matrices.iter().map(|matrix| cut(matrix).1).sum();

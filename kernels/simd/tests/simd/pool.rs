@@ -1,4 +1,3 @@
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Barrier, Mutex};
 use std::time::Duration;
@@ -53,10 +52,22 @@ fn threads_are_pinned_to_their_cores() {
 }
 
 #[test]
-fn a_panic_in_a_task_reaches_the_caller_and_spares_the_pool() {
-    let mut pool = Pool::new(&Threads::unpinned(2)).unwrap();
-    assert!(catch_unwind(AssertUnwindSafe(|| pool.for_each(8, |task| assert_ne!(task, 5)))).is_err());
-    let sum = AtomicUsize::new(0);
-    pool.for_each(8, |task| _ = sum.fetch_add(task, Ordering::Relaxed));
-    assert_eq!(sum.into_inner(), 28);
+fn a_thread_that_is_held_up_loses_its_other_tasks() {
+    let mut pool = Pool::new(&Threads { scarce: true, ..Threads::unpinned(2) }).unwrap();
+    for held_up in 0..2 {
+        let ended = AtomicUsize::new(0);
+        pool.for_each(10, |task| {
+            while task == held_up && ended.load(Ordering::Relaxed) < 9 {
+                std::thread::yield_now();
+            }
+            ended.fetch_add(1, Ordering::Relaxed);
+        });
+        assert_eq!(ended.into_inner(), 10);
+    }
+}
+
+#[test]
+#[should_panic(expected = "a task of the pool panicked")]
+fn a_panic_in_a_task_reaches_the_caller() {
+    Pool::new(&Threads::unpinned(2)).unwrap().for_each(8, |task| assert_ne!(task, 5));
 }

@@ -1,6 +1,6 @@
 use terrace_scalar::cases::{self, assert_same_bits, random_values, random_weights};
 use terrace_scalar::{ExpertLayout, Formats, Shape, TensorType, dequantize, expert, product, tile};
-use terrace_simd::{ExpertJob, Kernels, Level, Prepared, Weights};
+use terrace_simd::{ExpertJob, Kernels, Level, Prepared, Threads, Weights};
 
 use crate::kernels;
 
@@ -72,7 +72,7 @@ fn random_expert(layout: &ExpertLayout, seed: u64) -> ([Vec<u8>; 3], Vec<u8>) {
 
 pub fn experts_match_the_reference(level: Level) {
     const UNTOUCHED: f32 = -7.0;
-    let pools = &mut [1, 5].map(|threads| kernels(level, threads));
+    let pools = &mut [1, 5, 14].map(|threads| kernels(level, threads));
     for (layout, tokens) in cases::experts() {
         let (width, experts) = (layout.gate.cols, [1, 2].map(|seed| random_expert(&layout, seed)));
         let x = random_values(tokens * width, 8);
@@ -97,6 +97,22 @@ pub fn experts_match_the_reference(level: Level) {
             assert_same_bits(&actual, &expected, format!("{tokens} tokens, {layout:?}"));
         }
     }
+}
+
+#[test]
+fn warming_ends_by_itself_or_with_the_next_job_and_reads_nothing() {
+    let mut kernels = Kernels::new(Level::best(), &Threads::unpinned(1)).unwrap();
+    let (layout, unmapped) = (cases::experts()[0].0, [0x1000 as *const u8, 0x10_0000 as *const u8]);
+    kernels.expect_experts(&layout, unmapped.into_iter());
+    let steps = (0..).take_while(|_| kernels.pool().warm_a_little()).count();
+    assert_eq!(steps, 2 * layout.bytes / 2048);
+
+    kernels.expect_experts(&layout, unmapped.into_iter());
+    assert!(kernels.pool().warm_a_little());
+    let (blob, mut row) = (random_expert(&layout, 1).1, vec![0.0; layout.gate.cols]);
+    let input = prepared(&mut kernels, &row, row.len(), layout.input_formats());
+    kernels.experts(&layout, &[ExpertJob { blob: &blob, pairs: &[0] }], (input.input(), 1), &mut row);
+    assert!(!kernels.pool().warm_a_little());
 }
 
 #[test]

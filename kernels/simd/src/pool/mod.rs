@@ -1,0 +1,152 @@
+//! A pool of threads for jobs that last microseconds.
+//!
+//! The caller works too. Each thread has a *share* of a job's tasks, which it claims from a cache line of its
+//! own, and takes from other shares only once it has stood idle for a moment. A job ends when its tasks have:
+//! a thread that is asleep or descheduled, and holds no task, delays the others by that moment alone.
+
+mod seat;
+mod warming;
+
+use std::cell::Cell;
+use std::io;
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::{Ordering, fence};
+use std::thread::JoinHandle;
+
+use nix::sched::{CpuSet, sched_setaffinity};
+use nix::unistd::Pid;
+
+pub(crate) use self::seat::{Claim, Padded, Phase, Scratch, Seat};
+use self::seat::{State, Task};
+
+/// The threads that a pool may use.
+#[derive(Clone, Debug, Default)]
+pub struct Threads {
+    /// The caller included. Zero counts as one.
+    pub count: usize,
+    /// A core for each thread, the caller's first. Threads past its end are not pinned.
+    pub cores: Vec<usize>,
+    /// Others need the same cores, so waits yield at once and idle threads sleep soon.
+    pub scarce: bool,
+}
+
+impl Threads {
+    pub fn unpinned(count: usize) -> Self {
+        Self { count, ..Self::default() }
+    }
+}
+
+pub struct Pool {
+    state: Arc<State>,
+    caller: Seat,
+    caller_core: Option<usize>,
+    workers: Vec<JoinHandle<()>>,
+    /// Tasks in all jobs so far.
+    offered: usize,
+}
+
+impl Pool {
+    pub fn new(threads: &Threads) -> io::Result<Self> {
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        let scarce = threads.scarce || threads.cores.is_empty() && threads.count > cores;
+        let state = Arc::new(State::new(threads.count.max(1), scarce));
+        let (caller, caller_core) = (Seat::new(&state, 0), threads.cores.first().copied());
+        let mut pool = Self { state, caller, caller_core, workers: Vec::new(), offered: 0 };
+        for index in 1..threads.count {
+            let (mut seat, core) = (Seat::new(&pool.state, index), threads.cores.get(index).copied());
+            pool.workers.push(std::thread::Builder::new().name(format!("pool-{index}")).spawn(
+                move || {
+                    pin(core);
+                    seat.serve();
+                },
+            )?);
+        }
+        Ok(pool)
+    }
+
+    /// The caller included.
+    pub fn threads(&self) -> usize {
+        self.state.desks.len()
+    }
+
+    /// Pins the calling thread to the pool's first core. Threads that it starts afterwards inherit that.
+    pub fn pin_caller(&self) {
+        pin(self.caller_core);
+    }
+
+    /// Calls `task` once with each number below `count`, and returns when all have ended.
+    pub fn for_each(&mut self, count: usize, task: impl Fn(usize) + Sync) {
+        self.run(count, &|index, _| task(index));
+    }
+
+    /// Deals the tasks out in turn, so they start in about ascending order.
+    pub(crate) fn run(&mut self, count: usize, task: &(dyn Fn(usize, &mut Scratch) + Sync)) {
+        let threads = self.threads();
+        if count < 2 || threads == 1 {
+            return (0..count).for_each(|index| task(index, &mut self.caller.scratch));
+        }
+        self.run_shares(&|share| [(count + threads - 1 - share) / threads, 0], &|claim, seat| {
+            task(claim.index * threads + claim.share, &mut seat.scratch);
+        });
+    }
+
+    /// `counts` gives each share's number of tasks in each [`Phase`].
+    pub(crate) fn run_shares(&mut self, counts: &dyn Fn(usize) -> [usize; 2], task: &Task<'_>) {
+        let state = &*self.state;
+        for (share, desk) in state.desks.iter().enumerate().rev() {
+            let counts = counts(share);
+            self.offered += counts[0] + counts[1];
+            // SAFETY: we return only when every task has been counted as finished.
+            unsafe { desk.offer(counts, &task) };
+        }
+        // With the fence in `Seat::serve`: either a thread on its way to sleep sees its share, or we see its flag.
+        fence(Ordering::SeqCst);
+        if state.has_sleepers.load(Ordering::Relaxed) && state.has_sleepers.swap(false, Ordering::SeqCst) {
+            self.workers.iter().for_each(|worker| worker.thread().unpark());
+        }
+        self.caller.work_own_share();
+        self.caller.help_until(Phase::Second, || state.finished() == self.offered);
+        assert!(!state.panicked.load(Ordering::Relaxed), "a task of the pool panicked");
+    }
+
+    /// Until the next job, each idle thread brings the `parts` that its share has of each blob into its own
+    /// cache. The addresses are only prefetched, so they need not stay valid.
+    pub(crate) fn warm(&self, blobs: &[usize], parts: impl Fn(usize) -> [Range<usize>; 3]) {
+        // Threads without cores of their own have no cache to count on, and no time to spare.
+        if !self.state.scarce {
+            self.state
+                .desks
+                .iter()
+                .enumerate()
+                .for_each(|(share, desk)| desk.hint.0.write(blobs, parts(share)));
+        }
+    }
+
+    /// The caller's part in warming, a few KiB at a time. False if there is nothing left of it.
+    pub fn warm_a_little(&mut self) -> bool {
+        self.caller.warm_a_little()
+    }
+}
+
+impl Drop for Pool {
+    fn drop(&mut self) {
+        self.state.closing.store(true, Ordering::Relaxed);
+        for worker in self.workers.drain(..) {
+            worker.thread().unpark();
+            // A task's panic was passed on by `run_shares`.
+            let _ = worker.join();
+        }
+    }
+}
+
+/// A core that the process may not use leaves the thread where it was, which costs only speed.
+fn pin(core: Option<usize>) {
+    thread_local!(static PINNED_TO: Cell<Option<usize>> = const { Cell::new(None) });
+    if let Some(core) = core
+        && PINNED_TO.replace(Some(core)) != Some(core)
+    {
+        let mut set = CpuSet::new();
+        let _ = set.set(core).and_then(|()| sched_setaffinity(Pid::from_raw(0), &set));
+    }
+}
