@@ -107,7 +107,7 @@ pub fn status(status: &Status) -> String {
          windows   {total} in all, {pipelined} pipelined, {rolled_back} rolled back, {aborted} aborted\n\
          drafts    {accepted} of {drafted} accepted\n\
          experts   {hit_rates}\n\
-         misses    {cpu} computed on the CPU, {pulled} pulled over the link, {file_reads} read from the file\n\
+         misses    {cpu} computed by the CPU pool, {pulled} pulled by a stage, {file_reads} read from the file\n\
          swaps     {swaps}, {swaps_a_window:.1} a window\n\n\
          {budget}",
         state = format!("{:?}", status.state).to_lowercase(),

@@ -13,7 +13,7 @@ use crate::{report, terminal};
 
 #[derive(Args, Debug)]
 struct Connection {
-    /// The service's gRPC address [default: the grpc-listen of --config, or 127.0.0.1:50051]
+    /// The service's gRPC address, or its port on loopback [default: the grpc-listen of --config, or 127.0.0.1:50051]
     #[arg(long, value_name = "ADDR")]
     server: Option<String>,
 
@@ -29,7 +29,11 @@ struct Connection {
 impl Connection {
     async fn open(&self) -> Result<Client> {
         let api_key = self.api_key_file.as_deref().map(serve::read_api_key).transpose()?;
-        let server = self.server.clone().unwrap_or_else(|| self.grpc_listen.to_string());
+        let server = match &self.server {
+            Some(port) if port.parse::<u16>().is_ok() => serve::address(port)?.to_string(),
+            Some(server) => server.clone(),
+            None => self.grpc_listen.to_string(),
+        };
         Ok(Client::connect(&server, api_key.as_deref()).await?)
     }
 }

@@ -17,9 +17,8 @@ use crate::terminal;
 /// The default model with its KV cache; and its checkpoint together with the file converted from it.
 const MIN_RAM: Bytes = Bytes(3 << 30);
 const MIN_CACHE_SPACE: Bytes = Bytes(5 << 30);
-/// What a container gets by default, which the mailboxes must fit.
-const MIN_SHARED_MEMORY: Bytes = Bytes(32 << 20);
-const MIN_STATE_SPACE: Bytes = Bytes(16 << 20);
+/// /dev/shm holds only the doorbells, and the state directory only profiles.
+const MIN_SMALL_SPACE: Bytes = Bytes(4 << 20);
 const MIN_CORES: usize = 4;
 
 #[derive(Args, Debug)]
@@ -87,24 +86,18 @@ impl Doctor {
     }
 
     fn places(&self, cache: &Path) -> [Finding; 3] {
-        let shm_advice = "Mount a larger tmpfs there; for Docker, give --shm-size=256m.";
+        let shm_advice = "The workers' doorbells live there. Make room, or mount a writable tmpfs.";
         let cache_advice = "Models are downloaded to it. Make room, or choose another with --cache-dir.";
         let state_advice =
             "Without it, each start learns the experts' ranking again. Choose one with --state-dir.";
         let state = match self.directories.state() {
             Some(state) => {
-                directory("state directory", &state, MIN_STATE_SPACE, Verdict::Warning, state_advice)
+                directory("state directory", &state, MIN_SMALL_SPACE, Verdict::Warning, state_advice)
             }
             None => Finding::new("state directory", "none").unless(false, Verdict::Warning, state_advice),
         };
         [
-            directory(
-                "shared memory",
-                Path::new("/dev/shm"),
-                MIN_SHARED_MEMORY,
-                Verdict::Failure,
-                shm_advice,
-            ),
+            directory("shared memory", Path::new("/dev/shm"), MIN_SMALL_SPACE, Verdict::Failure, shm_advice),
             directory("cache directory", cache, MIN_CACHE_SPACE, Verdict::Failure, cache_advice),
             state,
         ]

@@ -11,7 +11,7 @@ use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 
 use crate::common::{
-    Client, Completion, Device, Sandbox, Server, assert_same_bits, binary, models, wait_for,
+    Answer, Client, Completion, Device, Sandbox, Server, assert_same_bits, binary, models, wait_for,
 };
 
 const PROMPT: [u32; 3] = [5, 6, 7];
@@ -127,11 +127,7 @@ fn nginx_spreads_streams_over_two_replicas_and_survives_the_loss_of_one() {
     let nginx = Nginx::start(&replicas);
     let proxy = Client::new(&nginx.http);
     let ask_both_ways = || {
-        assert_same_bits(
-            &proxy.stream(&request).collect::<crate::common::Answer>().tokens,
-            &expected.tokens,
-            "HTTP",
-        );
+        assert_same_bits(&proxy.stream(&request).collect::<Answer>().tokens, &expected.tokens, "HTTP");
         assert_eq!(token_ids(&output(&mut python_client(&nginx.grpc, 16))), expected.ids());
     };
 
@@ -142,7 +138,14 @@ fn nginx_spreads_streams_over_two_replicas_and_survives_the_loss_of_one() {
     let admin = Command::new(binary()).args(["status", "--server", &nginx.grpc]).output().unwrap();
     assert!(!admin.status.success(), "Admin came through the proxy");
 
-    let [first, _second] = replicas;
+    let [mut first, _second] = replicas;
+    let keeps_it_draining = first.stream(&Completion::new(PROMPT, 4000));
+    first.process.signal(Signal::SIGTERM);
+    wait_for("the drain", || (!first.is_healthy()).then_some(()));
+    for _ in 0..2 {
+        assert_same_bits(&proxy.complete(&request).tokens, &expected.tokens, "beside a drain");
+    }
+    drop(keeps_it_draining);
     first.stop();
     ask_both_ways();
     ask_both_ways();
