@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::Result;
 use terrace_proto::worker::{DeviceInfo, KvType, Report};
 use terrace_proto::{Board, Order, WorkerId};
-use terrace_scalar::{ExpertLayout, Formats, Pairing, Shape, TensorType};
+use terrace_scalar::{ExpertLayout, Formats, Pairing, Shape};
 
 /// In the device's memory, or in host memory: they share one address space. What is allocated or
 /// registered stays so until the process ends.
@@ -38,8 +38,9 @@ pub trait Device: Send + Sync {
 pub struct Setup {
     pub board: Arc<Board>,
     pub worker: WorkerId,
-    /// Every type that it will multiply by.
-    pub types: Vec<TensorType>,
+    /// The matrices of each of the trunk's products, and each layer's experts.
+    pub projections: Vec<Vec<Shape>>,
+    pub experts: Vec<ExpertLayout>,
     /// The most columns in a trunk matrix.
     pub widest_input: usize,
     /// The most rows in one `Ops::project`.
@@ -150,6 +151,12 @@ pub trait Ops {
     /// residual = fma(scale, matrix * input, residual).
     fn project_onto_residual(&mut self, matrix: Matrix, scale: f32) -> Result<()>;
 
+    /// Whether `route` wants the next layer's router applied to this input too, with its logits behind
+    /// this layer's, to tell the cpu-worker which misses to expect.
+    fn forecasts(&self) -> bool {
+        false
+    }
+
     /// Takes projected as the router's logits. Picks each token's experts, with the softmax over the
     /// picks as their weights; reads each picked expert's `Entry` once; posts the helpers' orders; and
     /// moves `Vitals::progress`.
@@ -225,6 +232,7 @@ pub struct Pass<'a> {
     pub bases: Bases,
     /// The pass fetches experts, so its steps are its own and no recording fits.
     pub streams: bool,
+    pub cpu_is_awake: bool,
     /// Of `m` distinct pullable misses, `pull_count(m, share)` are pulled.
     pub pull_share: f32,
     pub wait_for_copies: bool,

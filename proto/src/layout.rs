@@ -2,7 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::{Helper, Job, WorkerId};
+use crate::{FORECAST_EXPERTS, Helper, Job, WorkerId};
 
 /// Words that different processes write are kept this far apart.
 pub(crate) const LINE_BYTES: usize = 128;
@@ -68,6 +68,7 @@ pub(crate) struct MailboxLayout {
     pub stage_line: usize,
     /// The helper's line: its acknowledgement and its timings.
     pub helper_line: usize,
+    pub forecast: usize,
     pub done: usize,
     pub jobs: usize,
     pub pairs: usize,
@@ -118,6 +119,7 @@ impl Layout {
                     abort,
                     stage_line: control.take(LINE_BYTES),
                     helper_line: control.take(LINE_BYTES),
+                    forecast: control.take(8 * FORECAST_EXPERTS),
                     done: control.take(8 * g.layers),
                     jobs: control.take(size_of::<Job>() * g.experts),
                     pairs: control.take(4 * tokens * g.experts_used),

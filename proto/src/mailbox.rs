@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use bytemuck::{Pod, Zeroable};
 
 use crate::layout::{BLOCK_BYTES, MailboxLayout};
-use crate::{Backoff, Board, Doorbell, Helper, wait};
+use crate::{Backoff, Board, Doorbell, Helper, Place, wait};
 
 // Offsets in the stage's line, after the bell.
 const COUNTS: usize = 8;
@@ -42,6 +42,28 @@ pub struct Order<'a> {
     pub rows: &'a mut [f32],
 }
 
+pub const FORECAST_EXPERTS: usize = 16;
+
+/// The misses that a stage expects in a coming layer. It is a hint for warming caches, written with no
+/// ordering: it may be stale or wrong, and its places may be overwritten at any moment.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Forecast([u64; FORECAST_EXPERTS]);
+
+impl Forecast {
+    pub fn layer(&self) -> usize {
+        usize::from((self.0[0] >> 32) as u16)
+    }
+
+    /// Offsets in the store, those that the stage is least likely to pull first.
+    pub fn offsets(&self) -> impl Iterator<Item = u64> {
+        let current = self.0.iter().filter(|&word| word >> 32 == self.0[0] >> 32);
+        current.filter_map(|&word| match Place::from_word(word as u32) {
+            Place::Ram(offset) => Some(offset),
+            _ => None,
+        })
+    }
+}
+
 /// A helper's running totals for a mailbox.
 #[derive(Clone, Copy, Default)]
 pub struct Timings {
@@ -58,6 +80,8 @@ pub struct MailboxAddresses {
     /// Three u32: tokens, jobs, pairs.
     pub counts: u64,
     pub done: u64,
+    /// `FORECAST_EXPERTS` words: the low half a `Place::word`, the high half `window << 16 | layer`.
+    pub forecast: u64,
     pub jobs: u64,
     pub pairs: u64,
     pub blocks: u64,
@@ -102,6 +126,11 @@ impl<'a> Mailbox<'a> {
         self.board.word(self.at.stage_line + OPEN)
     }
 
+    pub fn forecast(&self) -> Forecast {
+        let words: &[AtomicU64] = self.board.atomics(self.at.forecast, FORECAST_EXPERTS);
+        Forecast(std::array::from_fn(|index| words[index].load(Ordering::Relaxed)))
+    }
+
     pub fn timings(&self) -> Timings {
         let read =
             |offset| self.board.word::<AtomicU64>(self.at.helper_line + offset).load(Ordering::Relaxed);
@@ -122,6 +151,7 @@ impl<'a> Mailbox<'a> {
             bell: control(self.at.stage_line),
             counts: control(self.at.stage_line + COUNTS),
             done: control(self.at.done),
+            forecast: control(self.at.forecast),
             jobs: control(self.at.jobs),
             pairs: control(self.at.pairs),
             blocks: bulk(self.at.blocks),

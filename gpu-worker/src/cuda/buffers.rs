@@ -68,9 +68,9 @@ impl ExpertBuffers {
     fn new(arena: &mut Arena, setup: &Setup, input_cols: usize) -> Self {
         let geometry = setup.board.geometry();
         let pairs = geometry.window_tokens * geometry.experts_used;
-        let floats = setup.types.iter().any(|ty| ty.is_float());
+        let floats = setup.experts.iter().any(|layout| layout.down.ty.is_float());
         Self {
-            input: arena.activations(geometry.window_tokens * input_cols, floats),
+            input: arena.activations(geometry.window_tokens * input_cols, true),
             hidden: arena.activations(pairs * setup.widest_expert, floats),
             bounds: arena.take(MAX_BATCHES + 2),
             items: arena.take(Self::most_items(setup)),

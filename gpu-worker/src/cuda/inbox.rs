@@ -108,6 +108,7 @@ impl Inbox {
                 pullable_bytes: pass.bases.pullable_bytes,
                 pull_share: pass.pull_share,
                 wait_for_copies: pass.wait_for_copies.into(),
+                forecasts: pass.cpu_is_awake.into(),
                 links: links(board, stage, pass.window),
                 logits: Ptr::at(board.logits_target(pass.window) as u64),
                 hand_over: if is_last {
@@ -142,9 +143,9 @@ fn query_tiles(pass: &Pass<'_>, group: usize, tile_queries: usize) -> Vec<QueryT
 fn links(board: &Board, stage: usize, window: u64) -> [Link; 2] {
     let mut links = [Link::default(); 2];
     for (link, mailbox) in links.iter_mut().zip(board.mailboxes(stage, window)) {
-        let MailboxAddresses { abort, bell, counts, done, jobs, pairs, blocks, floats, rows } =
+        let MailboxAddresses { abort, bell, counts, done, forecast, jobs, pairs, blocks, floats, rows } =
             mailbox.addresses();
-        *link = Link { abort, bell, counts, done, jobs, pairs, blocks, floats, rows };
+        *link = Link { abort, bell, counts, done, forecast, jobs, pairs, blocks, floats, rows };
     }
     links
 }

@@ -11,7 +11,7 @@ use std::sync::atomic::AtomicU32;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use terrace_cuda::{Card, Kernels, Specialization, Stream};
+use terrace_cuda::{Card, Kernels, Product, Specialization, Stream};
 use terrace_proto::WorkerId;
 use terrace_proto::worker::{DeviceInfo, KvType};
 
@@ -31,14 +31,15 @@ impl Cuda {
     }
 
     fn kernels(&self, setup: &Setup) -> Result<Kernels> {
-        Kernels::load(self.card, specialization(setup), &self.kernel_dir)
+        Kernels::load(self.card, &specialization(setup), &self.kernel_dir)
     }
 }
 
 fn specialization(setup: &Setup) -> Specialization {
     let geometry = setup.board.geometry();
+    let trunk = setup.projections.iter().map(|matrices| Product::of_trunk(matrices));
     Specialization {
-        types: setup.types.clone(),
+        products: trunk.chain(setup.experts.iter().flat_map(Product::of_experts)).collect(),
         hidden: geometry.hidden,
         experts: geometry.experts,
         experts_used: geometry.experts_used,

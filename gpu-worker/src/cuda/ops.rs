@@ -47,11 +47,13 @@ pub struct Steps<'a> {
     shape: Shape,
     /// A `combine`, with its layer and scale, which the next norm's kernel carries out.
     uncombined: Option<(usize, f32)>,
+    /// The length of a row of `projected`.
+    projected_stride: usize,
 }
 
 impl<'a> Steps<'a> {
     pub fn issue(rig: &'a mut Rig, shape: Shape, forward: &mut Forward<'_>) -> Result<()> {
-        let mut steps = Self { rig, shape, uncombined: None };
+        let mut steps = Self { rig, shape, uncombined: None, projected_stride: 0 };
         steps.begin()?;
         forward(&mut steps)?;
         steps.end()
@@ -105,9 +107,9 @@ impl<'a> Steps<'a> {
         self.rig.buffers.experts.input.only(formats)
     }
 
-    fn expert_form(&self) -> Form {
+    fn expert_form(&self, layout: &ExpertLayout) -> Form {
         let geometry = self.rig.setup.board.geometry();
-        Form::of_experts(self.shape.tokens * geometry.experts_used, geometry.experts)
+        Form::of_experts(layout, self.shape.tokens * geometry.experts_used, geometry.experts)
     }
 
     /// Combines if that is due, then norms `rows` rows, or hands them over if there is no norm.
@@ -144,21 +146,17 @@ impl<'a> Steps<'a> {
         output: Ptr<f32>,
         scale: Option<f32>,
     ) -> Result<()> {
-        let weights = |i: usize| {
-            matrices.get(i).map(|matrix| Weights::new(matrix.shape, matrix.at)).unwrap_or_default()
-        };
+        let shapes: Vec<_> = matrices.iter().map(|matrix| matrix.shape).collect();
         let args = ProjectArgs {
-            matrices: std::array::from_fn(weights),
-            input: self.input(Formats::of(matrices.iter().map(|matrix| matrix.shape.ty))),
+            input: self.input(Formats::of(shapes.iter().map(|shape| shape.ty))),
             output,
-            output_stride: matrices.iter().map(|matrix| matrix.shape.rows as u32).sum(),
-            cols: matrices[0].shape.cols as u32,
             tokens: tokens as u32,
-            tiles: 0,
             accumulates: scale.is_some().into(),
             scale: scale.unwrap_or_default(),
+            ..ProjectArgs::default()
         };
-        self.launch([self.rig.kernels.project(Form::of_trunk(tokens), args)])
+        let matrices: Vec<_> = matrices.iter().map(|matrix| (matrix.shape, matrix.at)).collect();
+        self.launch([self.rig.kernels.project(Form::of_trunk(&shapes, tokens), &matrices, args)])
     }
 }
 
@@ -168,6 +166,7 @@ impl Ops for Steps<'_> {
     }
 
     fn project(&mut self, matrices: &[Matrix]) -> Result<()> {
+        self.projected_stride = matrices.iter().map(|matrix| matrix.shape.rows).sum();
         self.multiply(matrices, self.shape.tokens, self.rig.buffers.projected, None)
     }
 
@@ -203,6 +202,11 @@ impl Ops for Steps<'_> {
         self.multiply(&[matrix], self.shape.tokens, self.rig.buffers.residual, Some(scale))
     }
 
+    /// The misses of a larger window do not fit the CPU's caches.
+    fn forecasts(&self) -> bool {
+        self.shape.tokens <= 4 && self.shape.waits_on.is_none()
+    }
+
     fn route(&mut self, layer: usize, layout: &ExpertLayout) -> Result<()> {
         let Rig { buffers, setup, .. } = &*self.rig;
         // A write across the link delays the next kernel, and a small window is over in milliseconds.
@@ -224,9 +228,10 @@ impl Ops for Steps<'_> {
                 .only_if(shows_progress),
             blob_bytes: layout.bytes as u64,
             copy_patience_ns: COPY_PATIENCE.as_nanos() as u64,
+            logit_stride: self.projected_stride as u32,
             layer: layer as u32,
             tokens: self.shape.tokens as u32,
-            item_tokens: self.expert_form().tokens() as u32,
+            item_tokens: self.expert_form(layout).tokens() as u32,
             batches: if self.shape.streams { MAX_BATCHES as u32 } else { 0 },
             picked: 0,
             stream_waits: self.shape.waits_on.is_some().into(),
@@ -238,27 +243,24 @@ impl Ops for Steps<'_> {
     fn fetch(&mut self, bank: usize, transfers: &[Transfer]) -> Result<()> {
         let Rig { fetches, banks, .. } = &mut *self.rig;
         fetches.wait(&banks[bank].read)?;
-        // SAFETY: the bank is free once that event has passed, and fences keep the sources as they are.
-        transfers
-            .iter()
-            .try_for_each(|&Transfer { to, from, bytes }| unsafe { fetches.copy(to, from, bytes) })?;
+        for &Transfer { to, from, bytes } in transfers {
+            // SAFETY: the bank is free once that event has passed, and fences keep the sources as they are.
+            unsafe { fetches.copy(to, from, bytes)? };
+        }
         fetches.record(&banks[bank].filled)
     }
 
     fn experts(&mut self, layout: &ExpertLayout, batch: Option<Batch>) -> Result<()> {
-        let (buffers, form, tokens) = (self.rig.buffers, self.expert_form(), self.shape.tokens);
+        let (buffers, form, tokens) = (self.rig.buffers, self.expert_form(layout), self.shape.tokens);
         let geometry = *self.rig.setup.board.geometry();
         let pairs = tokens * geometry.experts_used;
         let items =
             pairs.min(geometry.experts + pairs / form.tokens()) / if self.shape.streams { 6 } else { 1 };
-        let args = buffers
-            .experts
-            .args(batch.map_or(0, |batch| batch.number as usize), buffers.rows)
-            .for_layout(layout);
+        let args = buffers.experts.args(batch.map_or(0, |batch| batch.number as usize), buffers.rows);
         if let Some(batch) = batch {
             self.rig.stream.wait(&self.rig.banks[batch.bank].filled)?;
         }
-        self.launch(self.rig.kernels.experts(form, tokens, items, args))?;
+        self.launch(self.rig.kernels.experts(form, layout, items, args))?;
         batch.map_or(Ok(()), |batch| self.rig.stream.record(&self.rig.banks[batch.bank].read))
     }
 

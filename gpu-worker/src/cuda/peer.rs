@@ -39,7 +39,7 @@ impl CudaPeer {
 impl PeerRunner for CudaPeer {
     fn run(&mut self, layout: &ExpertLayout, slots: Address, order: Order<'_>) -> Result<u64> {
         let began_ns = now_ns();
-        let form = Form::of_experts(order.tokens * self.geometry.experts_used, self.geometry.experts);
+        let form = Form::of_experts(layout, order.tokens * self.geometry.experts_used, self.geometry.experts);
         let mut items = Vec::new();
         for job in order.jobs {
             let Place::Peer(offset) = Place::from_word(job.place) else {
@@ -70,7 +70,7 @@ impl PeerRunner for CudaPeer {
                 Range::default(),
             ],
         ];
-        let args = buffers.args(0, Ptr::at(order.rows.as_mut_ptr() as u64)).for_layout(layout);
+        let args = buffers.args(0, Ptr::at(order.rows.as_mut_ptr() as u64));
         // SAFETY: the order was checked against the geometry, which sized the buffers; the mailbox is
         // registered; and the stream is idle between orders.
         unsafe {
@@ -79,7 +79,7 @@ impl PeerRunner for CudaPeer {
                 .into_iter()
                 .try_for_each(|ranges| self.stream.launch(self.kernels.copy_ranges(CopyArgs { ranges })))?;
             self.kernels
-                .experts(form, order.tokens, items.len(), args)
+                .experts(form, layout, items.len(), args)
                 .into_iter()
                 .try_for_each(|launch| self.stream.launch(launch))?;
         }

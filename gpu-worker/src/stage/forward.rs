@@ -12,7 +12,7 @@ impl Trunk {
         if let Some(stream) = &mut stream {
             stream.fetch_ahead(ops)?;
         }
-        for layer in &self.layers {
+        for (place, layer) in self.layers.iter().enumerate() {
             ops.norm(layer.mixer_norm, Formats::of(layer.qkv.map(|matrix| matrix.shape.ty)))?;
             ops.project(&layer.qkv)?;
             ops.attend(&layer.attention, Formats::of([layer.output.shape.ty]))?;
@@ -20,7 +20,14 @@ impl Trunk {
 
             let experts = &layer.experts;
             ops.norm(layer.moe_norm, Formats::of([layer.router.shape.ty, experts.gate.ty, experts.up.ty]))?;
-            ops.project(&[layer.router])?;
+            match self
+                .layers
+                .get(place + 1)
+                .filter(|next| ops.forecasts() && next.router.shape == layer.router.shape)
+            {
+                Some(next) => ops.project(&[layer.router, next.router])?,
+                None => ops.project(&[layer.router])?,
+            }
             ops.route(layer.index, experts)?;
             ops.experts(experts, None)?;
             if let Some(stream) = &mut stream {

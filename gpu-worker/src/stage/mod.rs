@@ -162,7 +162,7 @@ impl Stage {
             let needs_cpu = !streams && self.may_need_cpu(window)?;
             let needed = mailboxes.iter().zip([needs_cpu, window.use_peer]).filter(|(_, needed)| *needed);
             needed.for_each(|(mailbox, _)| mailbox.open());
-            finished = Some(self.pass(window, &runs, &outputs, streams)?);
+            finished = Some(self.pass(window, (&runs, &outputs), streams, needs_cpu)?);
             mailboxes.iter().for_each(|mailbox| mailbox.close());
         }
 
@@ -253,9 +253,9 @@ impl Stage {
     fn pass(
         &mut self,
         window: &Window,
-        runs: &[Run<'_>],
-        outputs: &[OutputRow],
+        (runs, outputs): (&[Run<'_>], &[OutputRow]),
         streams: bool,
+        cpu_is_awake: bool,
     ) -> Result<Finished> {
         let (store, spec) = (self.store.as_deref().context("the stage has no store")?, self.model.spec());
         let layers = self.trunk.layers();
@@ -279,6 +279,7 @@ impl Stage {
             table: &self.table.take_changes(stream.as_ref().map_or(&[], Stream::entries)),
             bases: Bases { pullable_bytes: store.registered_bytes()?, ..self.bases },
             streams,
+            cpu_is_awake,
             pull_share: window.pull_share,
             wait_for_copies: window.wait_for_copies,
         };

@@ -12,6 +12,12 @@ INLINE Cell to_cell(float value) { return to_f16(fabsf(value) > 65504.0f ? copys
 INLINE float from_cell(Cell cell) { return from_f16(cell); }
 #endif
 
+INLINE float power_of_two(float exponent) {
+    float value;
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(value) : "f"(exponent));
+    return value;
+}
+
 constexpr u32 GROUP = HEADS / KV_HEADS;
 constexpr u32 PAGE_CELLS = PAGE_TOKENS * HEAD_SIZE;
 
@@ -22,6 +28,7 @@ INLINE Cell* keys_of(const AttentionArgs& a, u32 page, u32 kv_head) {
 // Norms and rotates Q and K, and stores Q, K and V. Grid: (heads of all three, four a block; tokens).
 KERNEL __launch_bounds__(128) store_heads(const AttentionArgs a) {
     constexpr u32 ALL_HEADS = HEADS + 2 * KV_HEADS, EACH = HEAD_SIZE / 32;
+    admit_next_kernel();
     const u32 head = min(4 * blockIdx.x + warp(), ALL_HEADS - 1), token = blockIdx.y;
     const bool is_q = head < HEADS, is_v = head >= HEADS + KV_HEADS;
     const Token at = a.tokens[token];
@@ -60,37 +67,56 @@ KERNEL __launch_bounds__(128) store_heads(const AttentionArgs a) {
 template <int DEPTH>
 using SharedRow = Cell[DEPTH + 32];
 
-// c[m][n] += rows 16m.. of `a` times rows 8n.. of `b`, both DEPTH long, in the layout of mma.cuh. Cells
-// of `b` from `valid` on read as zero.
-template <int DEPTH, int M, int N>
-INLINE void multiply_cells(float (&c)[M][N][4], const SharedRow<DEPTH>* a, const Cell* b, int valid) {
-    const int g = lane() / 4, t = lane() % 4;
+// 8 * N rows of K or V, each DEPTH long, as the right side of a product. Cells from `valid` on read as zero.
+template <int DEPTH, int N>
+struct Columns {
 #if KV_F32
-    for (int k = 0; k < min(valid, DEPTH); k++) {
-        UNROLL for (int i = 0; i < 4 * M * N; i++) {
-            float& cell = c[i / 4 / N][i / 4 % N][i % 4];
-            cell = fmaf(a[i / 4 / N * 16 + i / 2 % 2 * 8 + g][k], b[(i / 4 % N * 8 + 2 * t + i % 2) * DEPTH + k], cell);
+    const Cell* cells;
+    int valid;
+
+    INLINE Columns(const Cell* cells, int valid) : cells(cells), valid(valid) {}
+
+    template <int M>
+    INLINE void multiply(float (&c)[M][N][4], const SharedRow<DEPTH>* rows) const {
+        const int g = lane() / 4, t = lane() % 4;
+        for (int k = 0; k < min(valid, DEPTH); k++) {
+            UNROLL for (int i = 0; i < 4 * M * N; i++) {
+                float& cell = c[i / 4 / N][i / 4 % N][i % 4];
+                cell = fmaf(rows[i / 4 / N * 16 + i / 2 % 2 * 8 + g][k], cells[(i / 4 % N * 8 + 2 * t + i % 2) * DEPTH + k], cell);
+            }
         }
     }
 #else
-    UNROLL for (int chunk = 0; chunk < DEPTH; chunk += 32) {
-        const int k = chunk + 8 * t;
-        const auto kept = [&](int cell) { return k + cell + 1 < valid ? ~0u : k + cell < valid ? 0xffffu : 0u; };
-        uint4 columns[N];
-        UNROLL for (int n = 0; n < N; n++) {
-            uint4 v = *(const uint4*)(b + (8 * n + g) * DEPTH + k);
-            columns[n] = valid >= DEPTH ? v : uint4{v.x & kept(0), v.y & kept(2), v.z & kept(4), v.w & kept(6)};
+    uint4 cells[DEPTH / 32][N];
+    int valid;
+
+    INLINE Columns(const Cell* from, int valid) : valid(valid) {
+        UNROLL for (int i = 0; i < DEPTH / 32 * N; i++) {
+            cells[i / N][i % N] = *(const uint4*)(from + (i % N * 8 + lane() / 4) * DEPTH + i / N * 32 + lane() % 4 * 8);
         }
-        UNROLL for (int m = 0; m < M; m++) {
-            const uint4 row = *(const uint4*)&a[16 * m + g][k], below = *(const uint4*)&a[16 * m + 8 + g][k];
-            UNROLL for (int n = 0; n < N; n++) {
-                mma_16_f16(c[m][n], {row.x, row.y}, {below.x, below.y}, {columns[n].x, columns[n].y});
-                mma_16_f16(c[m][n], {row.z, row.w}, {below.z, below.w}, {columns[n].z, columns[n].w});
+    }
+
+    // c[m][n] += rows 16m.. times columns 8n.., in the layout of mma.cuh.
+    template <int M>
+    INLINE void multiply(float (&c)[M][N][4], const SharedRow<DEPTH>* rows) {
+        UNROLL for (int chunk = 0; chunk < DEPTH / 32; chunk++) {
+            const int g = lane() / 4, k = 32 * chunk + lane() % 4 * 8;
+            const auto kept = [&](int cell) { return k + cell + 1 < valid ? ~0u : k + cell < valid ? 0xffffu : 0u; };
+            if (valid < DEPTH) {
+                UNROLL for (uint4& v : cells[chunk]) v = {v.x & kept(0), v.y & kept(2), v.z & kept(4), v.w & kept(6)};
+            }
+            UNROLL for (int m = 0; m < M; m++) {
+                const uint4 row = *(const uint4*)&rows[16 * m + g][k], below = *(const uint4*)&rows[16 * m + 8 + g][k];
+                UNROLL for (int n = 0; n < N; n++) {
+                    const uint4 column = cells[chunk][n];
+                    mma_16_f16(c[m][n], {row.x, row.y}, {below.x, below.y}, {column.x, column.y});
+                    mma_16_f16(c[m][n], {row.z, row.w}, {below.z, below.w}, {column.z, column.w});
+                }
             }
         }
     }
 #endif
-}
+};
 
 // The softmax of the pieces so far, with scores in units of log 2. Merging one piece into the empty
 // state copies it exactly, which is why pieces may be merged at once or later.
@@ -100,7 +126,7 @@ struct Softmax {
 
     INLINE void merge(float piece_top, float piece_total) {
         const float merged = fmaxf(top, piece_top);
-        old_weight = exp2f(top - merged), new_weight = exp2f(piece_top - merged);
+        old_weight = power_of_two(top - merged), new_weight = power_of_two(piece_top - merged);
         top = merged, total = blend(total, piece_total);
     }
     INLINE float blend(float old_value, float new_value) const { return fmaf(old_value, old_weight, new_value * new_weight); }
@@ -146,9 +172,9 @@ struct Attender {
     }
 
     // Leaves the piece's softmax weights, tops and totals in shared memory.
-    INLINE void weigh(const Cell* keys, u32 start) {
+    INLINE void weigh(Columns<HEAD_SIZE, 4>& keys, u32 start) {
         float scores[M][4][4] = {};
-        multiply_cells<HEAD_SIZE>(scores, shared.queries, keys + 32 * warp() * HEAD_SIZE, HEAD_SIZE);
+        keys.multiply(scores, shared.queries);
         const auto key = [](int cell) { return 32 * warp() + cell / 2 * 8 + lane() % 4 * 2 + cell % 2; };
         const auto score = [&](int i, int cell) -> float& { return scores[i / 2][cell / 2][i % 2 * 2 + cell % 2]; };
         UNROLL for (int i = 0; i < 2 * M; i++) {
@@ -165,7 +191,7 @@ struct Attender {
             const float top = top_of(i);
             float total = 0.0f;
             UNROLL for (int cell = 0; cell < 8; cell++) {
-                const Cell weight = to_cell(exp2f(score(i, cell) - top));
+                const Cell weight = to_cell(power_of_two(score(i, cell) - top));
                 shared.weights[row(i)][key(cell)] = weight;
                 total += from_cell(weight);
             }
@@ -180,13 +206,28 @@ struct Attender {
         return fmaxf(fmaxf(tops.x, tops.y), fmaxf(tops.z, tops.w));
     }
 
-    INLINE void add_piece(u32 piece) {
-        const Cell* keys = keys_of(a, a.pages[tile.pages + piece], kv_head);
+    INLINE const Cell* page(u32 piece) const { return keys_of(a, a.pages[tile.pages + piece], kv_head); }
+
+    // The queries are loaded for the block's first piece, while its keys are on their way.
+    INLINE void add_piece(u32 piece, const Cell* page, bool is_first) {
         const u32 start = piece * PAGE_TOKENS;
-        weigh(keys, start);
+        const Cell* quarter = page + warp() * (PAGE_CELLS / 4);
+        const auto load_values = [&] { return Columns<PAGE_TOKENS, N>(quarter + PAGE_CELLS, position(tile.queries) + 1 - start); };
+        Columns<HEAD_SIZE, 4> keys(quarter, HEAD_SIZE);
         float sums[M][N][4] = {};
-        const Cell* mine = keys + PAGE_CELLS + warp() * (PAGE_CELLS / 4);
-        multiply_cells<PAGE_TOKENS>(sums, shared.weights, mine, position(tile.queries) + 1 - start);
+        const auto weigh_piece = [&] {
+            if (is_first) load_queries();
+            weigh(keys, start);
+        };
+        // The values are asked for early too, where the registers hold them.
+        if constexpr (M == 1 && HEAD_SIZE <= 128) {
+            auto early = load_values();
+            weigh_piece();
+            early.multiply(sums, shared.weights);
+        } else {
+            weigh_piece();
+            load_values().multiply(sums, shared.weights);
+        }
         UNROLL for (int i = 0; i < 2 * M; i++) {
             // A query before the piece has only NaN weights, which stay in its own row.
             if (position(row(i)) < start) continue;
@@ -218,19 +259,16 @@ struct Attender {
 
 // For small windows: each piece is a part. Grid: (any number, which share out the pieces; KV heads;
 // at least the frame's tiles).
-KERNEL __launch_bounds__(128) attend_pieces(const AttentionArgs a) {
+KERNEL __launch_bounds__(128, 2) attend_pieces(const AttentionArgs a) {
     __shared__ Attender<1>::Shared shared;
+    admit_next_kernel();
     Attender<1> attender = {a, a.tiles[blockIdx.z], blockIdx.y, shared};
     const u32 pieces = blockIdx.z < a.frame->tiles ? attender.position(attender.tile.queries) / PAGE_TOKENS + 1 : 0;
-    if (blockIdx.x < pieces) {
-        const Cell* keys = keys_of(a, a.pages[attender.tile.pages + blockIdx.x], blockIdx.y);
-        prefetch(keys + warp() * (PAGE_CELLS / 2), PAGE_CELLS / 2 * sizeof(Cell));
-    }
+    const Cell* page = blockIdx.x < pieces ? attender.page(blockIdx.x) : nullptr;
+    if (page) prefetch(page + warp() * (PAGE_CELLS / 2), PAGE_CELLS / 2 * sizeof(Cell));
     await_previous_kernel();
-    if (blockIdx.x >= pieces) return;
-    attender.load_queries();
-    for (u32 piece = blockIdx.x; piece < pieces; piece += gridDim.x) {
-        attender.add_piece(piece);
+    _Pragma("unroll 1") for (u32 piece = blockIdx.x; piece < pieces; piece += gridDim.x) {
+        attender.add_piece(piece, piece == blockIdx.x ? page : attender.page(piece), piece == blockIdx.x);
         attender.flush(piece);
     }
 }
@@ -241,14 +279,15 @@ KERNEL __launch_bounds__(128) attend_whole(const AttentionArgs a) {
     __shared__ Whole::Shared shared;
     await_previous_kernel();
     Whole attender = {a, a.tiles[gridDim.y - 1 - blockIdx.y], blockIdx.x, shared};
-    attender.load_queries();
-    for (u32 piece = 0; piece <= attender.position(attender.tile.queries) / PAGE_TOKENS; piece++) attender.add_piece(piece);
+    const u32 last = attender.position(attender.tile.queries) / PAGE_TOKENS;
+    _Pragma("unroll 1") for (u32 piece = 0; piece <= last; piece++) attender.add_piece(piece, attender.page(piece), piece == 0);
     attender.flush(0);
 }
 
-// Merges each query's parts. Grid: (a thread for each four values of a token; tokens).
-KERNEL __launch_bounds__(128) merge_parts(const AttentionArgs a) {
-    constexpr u32 AHEAD = 12;
+// Merges each query's parts, loading AHEAD at a time. Grid: (a thread for each four values of a token; tokens).
+template <u32 AHEAD>
+INLINE void merge(const AttentionArgs& a) {
+    admit_next_kernel();
     const u32 token = blockIdx.y, index = 4 * (128 * blockIdx.x + threadIdx.x);
     const u32 parts = min(a.parts, a.tokens[token].position / PAGE_TOKENS + 1);
     await_previous_kernel();
@@ -256,12 +295,15 @@ KERNEL __launch_bounds__(128) merge_parts(const AttentionArgs a) {
     Softmax softmax;
     float4 sum = {};
     for (u32 first = 0; first < parts; first += AHEAD) {
-        float4 values[AHEAD];
-        float2 weights[AHEAD];
+        float4 values[AHEAD] = {};
+        float2 weights[AHEAD] = {};
+        const float* partials = partial_of(a, token, index / HEAD_SIZE, first);
         UNROLL for (u32 i = 0; i < AHEAD; i++) {
-            const float* partial = partial_of(a, token, index / HEAD_SIZE, min(first + i, parts - 1));
-            values[i] = *(const float4*)(partial + index % HEAD_SIZE), weights[i] = *(const float2*)(partial + HEAD_SIZE);
+            const float* partial = partials + i * PARTIAL_FLOATS;
+            if (first + i < parts) values[i] = *(const float4*)(partial + index % HEAD_SIZE), weights[i] = *(const float2*)(partial + HEAD_SIZE);
         }
+        // Keeps the compiler from moving each load down to its use, where they would wait one by one.
+        __syncwarp(__activemask());
         UNROLL for (u32 i = 0; i < AHEAD; i++) {
             if (first + i >= parts) break;
             softmax.merge(weights[i].x, weights[i].y);
@@ -272,3 +314,6 @@ KERNEL __launch_bounds__(128) merge_parts(const AttentionArgs a) {
     const float total = softmax.total;
     emit(a.output, size_t(token) * HEADS * HEAD_SIZE + index, {sum.x / total, sum.y / total, sum.z / total, sum.w / total});
 }
+
+KERNEL __launch_bounds__(128, 2) merge_pieces(const AttentionArgs a) { merge<24>(a); }
+KERNEL __launch_bounds__(128) merge_whole(const AttentionArgs a) { merge<1>(a); }

@@ -9,11 +9,19 @@ INLINE u32 lane() { return threadIdx.x % 32; }
 INLINE u32 warp() { return threadIdx.x / 32; }
 INLINE float minus_infinity() { return __int_as_float(0xff800000); }
 
-// From sm_90 on, a kernel starts while the one before it runs. Until this call it may read only what
-// was complete two kernels ago, and write nothing. Every kernel calls it, which keeps that true.
+// From sm_90 on, kernels start while earlier ones run, as far as the card has room. Until it has
+// awaited the one before, a kernel may read only what is constant through the window, and write
+// nothing. Every kernel awaits, so that its own end stands for all earlier ones.
 INLINE void await_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.wait;" ::: "memory");
+    asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+// Without this call, the next kernel starts only once this one has awaited the one before.
+INLINE void admit_next_kernel() {
+#if __CUDA_ARCH__ >= 900 && (1+0)
     asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 #endif
 }

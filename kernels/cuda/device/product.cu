@@ -1,142 +1,161 @@
-// Matrix products, for the trunk and the experts. A block multiplies a few tiles by a few tokens, in
+// Matrix products, for the trunk and the experts. A block multiplies TILES tiles by a few tokens, in
 // one of two forms that give the same bits:
-//   Narrow  up to 8 tokens; each warp takes one segment of one tile, so a small matrix fills the card.
-//   Wide    up to 32 tokens; each warp takes a tile and walks along it.
-// Warp w works on tile w % tiles. The results are left in shared memory, 16 * tiles for each token.
+//   Narrow  up to 8 tokens; a warp holds one segment of one tile, so a small matrix fills the card.
+//   Wide    up to 32 tokens, of quantized types; a warp takes a tile and walks along it.
+// Warp w works on tile w % TILES. One program has one step (project, gate_up or down) in both forms.
 
-extern __shared__ uint4 product_memory[];
+// The tokens that a block multiplies: token i is row `pairs[first + i] / divisor` of the input, or
+// row `first + i` if there are no pairs.
+struct Tokens {
+    Activations input;
+    const u32* pairs;
+    u32 divisor, first, count;
 
-struct Results {
-    float* values;
-    u32 stride;
-    INLINE float& at(u32 token, u32 row) const { return values[token * stride + row]; }
+    INLINE size_t start(u32 token) const { return size_t(pairs ? pairs[first + token] / divisor : first + token) * COLS; }
 };
 
-// Each form lays out shared memory as staged activations, then results, as the host has sized it.
+// A form's `multiply` calls `before_input` once it has asked for its first weights. Afterwards, and until
+// the next barrier, `four` gives a token's results for four rows.
 struct Narrow {
-    static constexpr u32 TOKENS = NARROW_TOKENS;
+    static constexpr u32 TOKENS = NARROW_TOKENS, TILES = NARROW_TILES, THREADS = 32 * NARROW_WARPS;
+    struct Shared {
+        float4 sums[TOKENS][SEGMENTS][4 * TILES];
+    };
 
-    static INLINE Results multiply(const Tile& tile, u32 tiles, const Tokens& tokens) {
-        const u32 warps = blockDim.x / 32, together = warps / tiles, segments = tokens.segments();
-        const auto area = [&](u32 warp) { return (Staged*)product_memory + warp * tokens.count; };
-        const Results results = {(float*)area(warps), 16 * tiles};
-        for (u32 first = 0; first < segments; first += together) {
-            const u32 segment = first + warp() / tiles;
-            float s[1][4] = {};
-            if (tile.weights && segment < segments) {
-                tokens.stage(area(warp()), segment, lane(), 32);
-                __syncwarp();
-                multiply_segment(s, tile, tokens, segment, area(warp()));
-                __syncwarp();
-            }
-            // The warp's sums take the place of its activations.
-            UNROLL for (int c = 0; c < 2; c++) {
-                const u32 token = lane() % 4 * 2 + c;
-                if (token < tokens.count) ((float2*)area(warp()))[8 * token + lane() / 4] = {s[0][c], s[0][2 + c]};
-            }
-            __syncthreads();
-            for (u32 i = threadIdx.x; i < 16 * tiles * tokens.count; i += blockDim.x) {
-                const u32 token = i / (16 * tiles), row = i % (16 * tiles);
-                float sum = first ? results.values[i] : 0.0f;
-                for (u32 part = 0; part < min(together, segments - first); part++) {
-                    sum += ((float*)area(part * tiles + row / 16))[16 * token + row % 16];
+    template <class Before>
+    static INLINE void multiply(Shared& shared, const Tile& tile, const Tokens& tokens, Before before_input) {
+        if (tile.weights) with_type(tile.type, [&](auto type) {
+            _Pragma("unroll 1") for (u32 segment = warp() / TILES; segment < SEGMENTS; segment += NARROW_WARPS / TILES) {
+                const Held<decltype(type)> held(tile.weights, segment);
+                before_input();
+                _Pragma("unroll 1") for (u32 token = 0; token < tokens.count; token++) {
+                    const float2 sums = held.times(tokens.input, tokens.start(token) + 256 * segment);
+                    if (lane() % 4 == 3) ((float2*)shared.sums[token][segment])[warp() % TILES * 8 + lane() / 4] = sums;
                 }
-                results.values[i] = sum;
             }
-            __syncthreads();
-        }
-        return results;
+        });
+        before_input();
+        __syncthreads();
     }
 
-    // The warps of a tile share out its bytes.
-    static INLINE void warm(const Tile& tile, u32 tiles) {
-        const u32 parts = blockDim.x / 32 / tiles, share = (tile.bytes / parts + 127) / 128 * 128;
-        const u32 start = warp() / tiles * share;
-        if (tile.weights && start < tile.bytes) prefetch(tile.weights + start, min(share, tile.bytes - start));
+    static INLINE float4 four(const Shared& shared, u32 token, u32 row) {
+        float4 sum = {};
+        UNROLL for (u32 segment = 0; segment < SEGMENTS; segment++) {
+            const float4 part = shared.sums[token][segment][row / 4];
+            sum = {sum.x + part.x, sum.y + part.y, sum.z + part.z, sum.w + part.w};
+        }
+        return sum;
     }
 };
 
+#if HAS_WIDE
 struct Wide {
-    static constexpr u32 TOKENS = WIDE_TOKENS;
-    static constexpr int N = TOKENS / 8;
+    static constexpr u32 TOKENS = WIDE_TOKENS, TILES = WIDE_TILES, THREADS = 32 * TILES, N = TOKENS / 8;
+    static constexpr u32 TOKEN_THREADS = THREADS / TOKENS;
+    static_assert(TOKEN_THREADS == SEGMENT_GROUPS, "a thread stages one block");
+    struct Shared {
+        Staged staged[2][TOKENS];
+        float4 sums[TOKENS][4 * TILES + 1];
+    };
 
-    static INLINE Results multiply(const Tile& tile, u32, const Tokens& tokens) {
-        Staged* staged = (Staged*)product_memory;
-        const Results results = {(float*)(staged + TOKENS), WIDE_RESULT_STRIDE};
+    template <class Before>
+    static INLINE void multiply(Shared& shared, const Tile& tile, const Tokens& tokens, Before before_input) {
+        before_input();
+        // Tokens and groups that are not there repeat the last; their results are dropped.
+        const u32 token = threadIdx.x / TOKEN_THREADS, group = threadIdx.x % TOKEN_THREADS;
+        const Block* blocks = tokens.input.blocks + tokens.start(min(token, tokens.count - 1)) / 32;
+        const auto fetch = [&](u32 segment) { return blocks[min(SEGMENT_GROUPS * segment + group, COLS / 32 - 1)]; };
         float sums[N][4] = {};
-        for (u32 segment = 0; segment < tokens.segments(); segment++) {
-            tokens.stage(staged, segment, threadIdx.x, 32 * WIDE_TILES);
+        Block next = fetch(0);
+        _Pragma("unroll 1") for (u32 segment = 0; segment < SEGMENTS; segment++) {
+            Staged* staged = shared.staged[segment % 2];
+            staged[token].blocks[group] = next;
             __syncthreads();
+            next = fetch(segment + 1);
             float s[N][4] = {};
-            if (tile.weights) multiply_segment(s, tile, tokens, segment, staged);
+            if (tile.weights) with_type(tile.type, [&](auto type) {
+                UNROLL for (int g = 0; g < SEGMENT_GROUPS; g++) {
+                    if (g < groups_in(segment)) add_group<decltype(type)>(s, segment_of<decltype(type)>(tile.weights, segment), g, staged);
+                }
+            });
             UNROLL for (int i = 0; i < 4 * N; i++) sums[i / 4][i % 4] += s[i / 4][i % 4];
-            __syncthreads();
         }
         UNROLL for (int i = 0; i < 2 * N; i++) {
-            const float(&four)[4] = sums[i / 2];
-            *(float2*)&results.at(i / 2 * 8 + lane() % 4 * 2 + i % 2, 16 * warp() + lane() / 4 * 2) = {four[i % 2], four[2 + i % 2]};
+            float2* row = (float2*)shared.sums[i / 2 * 8 + lane() % 4 * 2 + i % 2];
+            row[8 * warp() + lane() / 4] = {sums[i / 2][i % 2], sums[i / 2][2 + i % 2]};
         }
         __syncthreads();
-        return results;
     }
 
-    static INLINE void warm(const Tile&, u32) {}
+    static INLINE float4 four(const Shared& shared, u32 token, u32 row) { return shared.sums[token][row / 4]; }
 };
+#endif
 
 // With `base` added to the matrix's address.
 INLINE Tile tile_of(const Weights& matrix, u64 base, u32 index) {
     const u8* weights = (const u8*)(base + matrix.at) + size_t(index) * matrix.tile_bytes;
-    return {16 * index < matrix.rows ? weights : nullptr, matrix.type_id, matrix.tile_bytes};
+    return {16 * index < matrix.rows ? weights : nullptr, matrix.type_id};
 }
 
-// Calls `use(token, row)` for the results of a block whose first row is `first_row` of `rows`.
-template <class Use>
-INLINE void for_results(u32 tiles, u32 tokens, u32 first_row, u32 rows, Use use) {
-    for (u32 i = threadIdx.x; i < 16 * tiles * tokens; i += blockDim.x) {
-        if (first_row + i % (16 * tiles) < rows) use(i / (16 * tiles), i % (16 * tiles));
+// Calls `use(token, row)` for each four of a block's ROWS rows, if they are among the first `rows`.
+template <class Form, u32 ROWS, class Use>
+INLINE void for_fours(u32 tokens, u32 rows, Use use) {
+    _Pragma("unroll 1") for (u32 i = 4 * threadIdx.x; i < ROWS * tokens; i += 4 * Form::THREADS) {
+        if (i % ROWS < rows) use(i / ROWS, i % ROWS);
     }
 }
 
 // Grid: (blocks of rows, through all the matrices; groups of tokens).
 template <class Form>
 INLINE void project(const ProjectArgs& a) {
+    constexpr u32 ROWS = 16 * Form::TILES;
+    __shared__ typename Form::Shared shared;
+    admit_next_kernel();
     Weights matrix = a.matrices[0];
     u32 block = blockIdx.x, column = 0;
     UNROLL for (int next = 1; next < 3; next++) {
-        const u32 blocks = (matrix.rows + 16 * a.tiles - 1) / (16 * a.tiles);
+        const u32 blocks = (matrix.rows + ROWS - 1) / ROWS;
         if (block < blocks) break;
         block -= blocks, column += matrix.rows, matrix = a.matrices[next];
     }
-    const Tile tile = tile_of(matrix, 0, block * a.tiles + warp() % a.tiles);
-    Form::warm(tile, a.tiles);
-    await_previous_kernel();
-    const u32 first = blockIdx.y * Form::TOKENS, first_row = 16 * a.tiles * block;
-    const Tokens tokens = {a.input, a.cols, nullptr, 1, first, min(Form::TOKENS, a.tokens - first)};
-    const Results results = Form::multiply(tile, a.tiles, tokens);
-    for_results(a.tiles, tokens.count, first_row, matrix.rows, [&](u32 token, u32 row) {
-        float& out = a.output[size_t(first + token) * a.output_stride + column + first_row + row];
-        out = a.accumulates ? fmaf(a.scale, results.at(token, row), out) : results.at(token, row);
+    const u32 first = blockIdx.y * Form::TOKENS, rows = matrix.rows - ROWS * block;
+    const Tokens tokens = {a.input, nullptr, 1, first, min(Form::TOKENS, a.tokens - first)};
+    Form::multiply(shared, tile_of(matrix, 0, block * Form::TILES + warp() % Form::TILES), tokens, [] { await_previous_kernel(); });
+    for_fours<Form, ROWS>(tokens.count, rows, [&](u32 token, u32 row) {
+        // A vocabulary's size may be odd, so rows are stored one by one.
+        float* out = a.output + size_t(first + token) * a.output_stride + column + ROWS * block + row;
+        const float4 four = Form::four(shared, token, row);
+        float values[4] = {four.x, four.y, four.z, four.w};
+        UNROLL for (u32 i = 0; i < 4; i++) values[i] = a.accumulates && row + i < rows ? fmaf(a.scale, values[i], out[i]) : values[i];
+        UNROLL for (u32 i = 0; i < 4; i++) if (row + i < rows) out[i] = values[i];
     });
+}
+
+// Asks for this block's share of a matrix.
+INLINE void prefetch_share(const Weights& matrix, u64 blob) {
+    const u32 bytes = matrix.rows / 16 * matrix.tile_bytes, share = bytes / gridDim.x / 16 * 16;
+    prefetch((const u8*)(blob + matrix.at) + blockIdx.x * share, share);
 }
 
 // Grid: (blocks of rows; any number, which share out the items). The first half of a block's tiles
 // are the gate's, and the second half the same rows of up.
 template <class Form>
 INLINE void gate_up(const ExpertArgs& a) {
+    constexpr u32 HALF = Form::TILES / 2, ROWS = 16 * HALF;
+    __shared__ typename Form::Shared shared;
     await_previous_kernel();
-    const u32 half = a.tiles / 2, mine = warp() % a.tiles, first_row = 16 * half * blockIdx.x;
-    for (u32 index = a.bounds[0] + blockIdx.y; index < a.bounds[1]; index += gridDim.y) {
+    const u32 mine = warp() % Form::TILES, first_row = ROWS * blockIdx.x;
+    _Pragma("unroll 1") for (u32 index = a.bounds[0] + blockIdx.y, end = a.bounds[1]; index < end; index += gridDim.y) {
         const Item item = a.items[index];
-        const Tile tile = tile_of(mine < half ? a.gate : a.up, item.blob, half * blockIdx.x + mine % half);
-        if (!item.pulled) Form::warm(tile, a.tiles);
-        const Results results = Form::multiply(tile, a.tiles, {a.input, a.down.rows, a.pairs, a.experts_used, item.first, item.count});
-        for (u32 i = 4 * threadIdx.x; i < 16 * half * item.count; i += 4 * blockDim.x) {
-            const u32 token = i / (16 * half), row = i % (16 * half);
-            if (first_row + row >= a.gate.rows) continue;
-            const float4 g = *(float4*)&results.at(token, row), u = *(float4*)&results.at(token, 16 * half + row);
+        // Memory stays busy while the first segments are multiplied, and until `down` has started.
+        if (Form::TOKENS == NARROW_TOKENS && !item.pulled && warp() < (3+0)) prefetch_share(warp() == 0 ? a.gate : warp() == 1 ? a.up : a.down, item.blob);
+        const Tile tile = tile_of(mine < HALF ? a.gate : a.up, item.blob, HALF * blockIdx.x + mine % HALF);
+        Form::multiply(shared, tile, {a.input, a.pairs, a.experts_used, item.first, item.count}, [] {});
+        for_fours<Form, ROWS>(item.count, a.gate.rows - first_row, [&](u32 token, u32 row) {
+            const float4 g = Form::four(shared, token, row), u = Form::four(shared, token, ROWS + row);
             const float4 hidden = {swiglu(g.x, u.x), swiglu(g.y, u.y), swiglu(g.z, u.z), swiglu(g.w, u.w)};
             emit(a.hidden, size_t(item.first + token) * a.gate.rows + first_row + row, hidden);
-        }
+        });
         __syncthreads();
     }
 }
@@ -144,26 +163,28 @@ INLINE void gate_up(const ExpertArgs& a) {
 // Grid: as for `gate_up`, which runs just before it.
 template <class Form>
 INLINE void down(const ExpertArgs& a) {
-    const u32 first_row = 16 * a.tiles * blockIdx.x, mine = a.tiles * blockIdx.x + warp() % a.tiles;
-    // The items were complete two kernels ago. Loads through L2 cannot see an older layer's.
-    const u32 begin = __ldcg(a.bounds) + blockIdx.y, end = __ldcg(a.bounds + 1);
-    if (begin < end && !__ldcg(&a.items[begin].pulled)) Form::warm(tile_of(a.down, __ldcg(&a.items[begin].blob), mine), a.tiles);
-    await_previous_kernel();
-    for (u32 index = begin; index < end; index += gridDim.y) {
-        const Item item = a.items[index];
-        const Tokens tokens = {a.hidden, a.gate.rows, nullptr, 1, item.first, item.count};
-        const Results results = Form::multiply(tile_of(a.down, item.blob, mine), a.tiles, tokens);
-        for_results(a.tiles, item.count, first_row, a.down.rows, [&](u32 token, u32 row) {
-            a.rows[size_t(a.pairs[item.first + token]) * a.down.rows + first_row + row] = results.at(token, row);
+    constexpr u32 ROWS = 16 * Form::TILES;
+    __shared__ typename Form::Shared shared;
+    const u32 first_row = ROWS * blockIdx.x;
+    admit_next_kernel();
+    // `gate_up` admits this kernel only once the items are complete. Loads through L2 cannot see an older layer's.
+    _Pragma("unroll 1") for (u32 index = __ldcg(a.bounds) + blockIdx.y, end = __ldcg(a.bounds + 1); index < end; index += gridDim.y) {
+        const Item* from = a.items + index;
+        const Item item = {__ldcg(&from->blob), __ldcg(&from->first), __ldcg(&from->count)};
+        const Tile tile = tile_of(a.down, item.blob, Form::TILES * blockIdx.x + warp() % Form::TILES);
+        Form::multiply(shared, tile, {a.hidden, nullptr, 1, item.first, item.count}, [] { await_previous_kernel(); });
+        for_fours<Form, ROWS>(item.count, a.down.rows - first_row, [&](u32 token, u32 row) {
+            *(float4*)(a.rows + size_t(a.pairs[item.first + token]) * a.down.rows + first_row + row) = Form::four(shared, token, row);
         });
         __syncthreads();
     }
+    await_previous_kernel();
 }
 
-#define BOTH_FORMS(NAME, ARGS)                                                                                   \
-    KERNEL __launch_bounds__(32 * NARROW_WARPS, 2) NAME##_narrow(const ARGS a) { NAME<Narrow>(a); }              \
-    KERNEL __launch_bounds__(32 * WIDE_TILES, 2) NAME##_wide(const ARGS a) { NAME<Wide>(a); }
+#define JOIN(A, B) A##B
+#define NAMED(STEP, FORM) JOIN(STEP, FORM)
 
-BOTH_FORMS(project, ProjectArgs)
-BOTH_FORMS(gate_up, ExpertArgs)
-BOTH_FORMS(down, ExpertArgs)
+KERNEL __launch_bounds__(Narrow::THREADS, NARROW_BLOCKS) NAMED(STEP, _narrow)(const ARGS a) { STEP<Narrow>(a); }
+#if HAS_WIDE
+KERNEL __launch_bounds__(Wide::THREADS, 2) NAMED(STEP, _wide)(const ARGS a) { STEP<Wide>(a); }
+#endif

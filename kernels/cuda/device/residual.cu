@@ -45,6 +45,7 @@ KERNEL __launch_bounds__(NORM_THREADS) add_and_norm(const NormArgs a) {
     constexpr u32 EACH = (HIDDEN / 4 + NORM_THREADS - 1) / NORM_THREADS;
     __shared__ float warp_squares[NORM_THREADS / 32];
     const auto index = [](u32 n) { return 4 * (n * NORM_THREADS + threadIdx.x); };
+    admit_next_kernel();
     const bool wanted = !a.outputs || blockIdx.x < a.frame->outputs;
     const u32 token = a.outputs && wanted ? a.outputs[blockIdx.x].token : blockIdx.x;
     const float* const helper_rows[2] = {(const float*)a.frame->links[CPU].rows, (const float*)a.frame->links[PEER].rows};

@@ -7,11 +7,10 @@ enum Owner : u32 { CPU, PEER, STAGE };
 INLINE Tier tier_of(u32 place) { return Tier(place >> 30); }
 INLINE u64 offset_of(u32 place) { return u64(place & 0x3fffffffu) * PLACE_ALIGN_BYTES; }
 
-// A warp picks one token's experts. Lane r returns the expert of rank r. The picks are distinct and in
-// range whatever the logits hold.
-INLINE u32 pick(const RouteArgs& a, u32 token) {
+// A warp ranks the experts. Lane r returns that of rank r. They are distinct and in range whatever the
+// logits hold.
+INLINE u32 top_experts(const float* logits) {
     constexpr u32 EACH = (EXPERTS + 31) / 32;
-    const float* logits = a.logits + size_t(token) * EXPERTS;
     u32 keys[EACH], mine = 0;
     UNROLL for (u32 n = 0; n < EACH; n++) keys[n] = 32 * n + lane() < EXPERTS ? max(sort_key(logits[32 * n + lane()]), 1u) : 0;
     UNROLL for (u32 rank = 0; rank < EXPERTS_USED; rank++) {
@@ -23,6 +22,13 @@ INLINE u32 pick(const RouteArgs& a, u32 token) {
         UNROLL for (u32 n = 0; n < EACH; n++) keys[n] = 32 * n + lane() == winner ? 0 : keys[n];
         mine = lane() == rank ? winner : mine;
     }
+    return mine;
+}
+
+// A warp picks and weights one token's experts, and returns them as `top_experts` does.
+INLINE u32 pick(const RouteArgs& a, u32 token) {
+    const float* logits = a.logits + size_t(token) * a.logit_stride;
+    const u32 mine = top_experts(logits);
     const float logit = logits[mine], top = __shfl_sync(ALL_LANES, logit, 0);
     const float weight = lane() < EXPERTS_USED ? expf(logit - top) : 0.0f, total = warp_sum(weight);
     if (lane() < EXPERTS_USED) a.picks[token * EXPERTS_USED + lane()] = {mine, weight / total, STAGE};
@@ -65,8 +71,20 @@ struct Lists {
     u8 owners[EXPERTS];
     u32 pairs[3], jobs[2];
     u32 items[MAX_BATCHES + 1];
-    u32 pullable;
+    // A bit for each expert: it could be pulled; the next router likes it; and it would be a miss there.
+    u32 pullable[PLAN_THREADS / 32], forecast[PLAN_THREADS / 32], expected[PLAN_THREADS / 32];
+    u32 forecast_places[FORECAST_EXPERTS];
 };
+
+// How many bits are set, in all and for the threads before this one.
+INLINE uint2 count_bits(const u32 (&bits)[PLAN_THREADS / 32]) {
+    uint2 counts = {};
+    UNROLL for (u32 word = 0; word < (EXPERTS + 31) / 32; word++) {
+        counts.x += __popc(bits[word]);
+        counts.y += __popc(bits[word] & (word < warp() ? ~0u : word == warp() ? (1u << lane()) - 1 : 0));
+    }
+    return counts;
+}
 
 // One thread's expert.
 struct Choice {
@@ -110,20 +128,28 @@ INLINE void post_orders(const RouteArgs& a, const Frame& frame, const Lists& lis
 KERNEL __launch_bounds__(PLAN_THREADS) plan(const RouteArgs a) {
     __shared__ Lists lists;
     __shared__ Frame frame;
+    admit_next_kernel();
     const u32 expert = threadIdx.x, pairs = a.tokens * EXPERTS_USED;
     for (u32 i = threadIdx.x; i < sizeof(Lists) / 4; i += blockDim.x) ((u32*)&lists)[i] = 0;
     for (u32 i = threadIdx.x; i < sizeof(Frame) / 4; i += blockDim.x) ((u32*)&frame)[i] = ((const u32*)a.frame)[i];
     const Entry entry = expert < EXPERTS ? a.table[a.layer * EXPERTS + expert] : Entry{};
-    const bool cut_short = threadIdx.x == 0 && (__ldcg(&a.tally->aborted) || (a.watches_abort && is_aborted(*a.frame)));
-    const bool aborted = __syncthreads_or(cut_short);
+    const bool forecasts = a.logit_stride > EXPERTS && a.frame->forecasts;
+    const Entry coming = expert < EXPERTS && forecasts ? a.table[(a.layer + 1) * EXPERTS + expert] : Entry{};
+    const bool cut_short = __syncthreads_or(threadIdx.x == 0 && a.watches_abort && is_aborted(*a.frame));
     await_previous_kernel();
+    const bool aborted = cut_short || a.tally->aborted;
 
     if (a.picked) {
         for (u32 pair = threadIdx.x; pair < pairs; pair += blockDim.x) atomicAdd(&lists.tokens[a.picks[pair].expert], 1);
     } else {
-        for (u32 token = warp(); token < a.tokens; token += blockDim.x / 32) {
-            const u32 picked = pick(a, token);
-            if (lane() < EXPERTS_USED) atomicAdd(&lists.tokens[picked], 1);
+        for (u32 row = warp(); row < (forecasts ? 2 : 1) * a.tokens; row += blockDim.x / 32) {
+            if (row < a.tokens) {
+                const u32 picked = pick(a, row);
+                if (lane() < EXPERTS_USED) atomicAdd(&lists.tokens[picked], 1);
+            } else {
+                const u32 likely = top_experts(a.logits + (row - a.tokens) * a.logit_stride + EXPERTS);
+                if (lane() < EXPERTS_USED) atomicOr(&lists.forecast[likely / 32], 1u << likely % 32);
+            }
         }
     }
     __syncthreads();
@@ -131,10 +157,15 @@ KERNEL __launch_bounds__(PLAN_THREADS) plan(const RouteArgs a) {
     Choice choice = {expert < EXPERTS && !aborted ? lists.tokens[expert] : 0, entry.now, entry.batch, false};
     if (choice.tokens && entry.round && has_landed(a, frame, entry)) choice.place = entry.next, choice.batch = 0;
     const bool pullable = choice.tokens && tier_of(choice.place) == IN_RAM && offset_of(choice.place) + a.blob_bytes <= frame.pullable_bytes;
-    const u32 pull_rank = pullable ? atomicAdd(&lists.pullable, 1) : 0;
+    const bool expected = lists.forecast[warp()] >> lane() & 1 && tier_of(coming.now) == IN_RAM && !coming.round;
+    const u32 pullable_bits = __ballot_sync(ALL_LANES, pullable), expected_bits = __ballot_sync(ALL_LANES, expected);
+    if (lane() == 0) lists.pullable[warp()] = pullable_bits, lists.expected[warp()] = expected_bits;
     __syncthreads();
 
-    choice.pulled = pullable && pull_rank < pull_count(lists.pullable, frame.pull_share);
+    // The cpu-worker warms a forecast from its lowest expert up, so the highest are pulled.
+    const uint2 misses = count_bits(lists.pullable), coming_misses = count_bits(lists.expected);
+    choice.pulled = pullable && misses.x - misses.y <= pull_count(misses.x, frame.pull_share);
+    if (expected && coming_misses.y < FORECAST_EXPERTS) lists.forecast_places[coming_misses.y] = coming.now;
     const Owner owner = choice.tokens ? choice.owner() : STAGE;
     const u32 items = owner == STAGE ? (choice.tokens + a.item_tokens - 1) / a.item_tokens : 0;
     u32 first = 0, first_item = 0;
@@ -170,4 +201,8 @@ KERNEL __launch_bounds__(PLAN_THREADS) plan(const RouteArgs a) {
         if (a.progress) *(volatile u64*)a.progress = frame.window << 16 | a.layer;
     }
     post_orders(a, frame, lists);
+    __syncwarp();
+    if (coming_misses.x && threadIdx.x < FORECAST_EXPERTS) {
+        ((volatile u64*)frame.links[CPU].forecast)[threadIdx.x] = (frame.window << 16 | a.layer + 1) << 32 | lists.forecast_places[threadIdx.x];
+    }
 }

@@ -1,129 +1,142 @@
-// One warp multiplies one segment of one tile by up to 8 * N tokens: the arithmetic of
-// docs/numerics.md. Lane (g, t) ends with s[n][2 * r + c] for row 2g + r and token 8n + 2t + c.
+// One warp multiplies one segment of one tile: the arithmetic of docs/numerics.md. Lane (g, t) serves
+// rows 2g and 2g + 1. COLS and TYPES are compiled in.
 
 constexpr int SEGMENT_GROUPS = 8;
-constexpr int BLOCK_CHUNKS = sizeof(Block) / 16;
+constexpr u32 SEGMENTS = (COLS + 255) / 256;
+
+INLINE int groups_in(u32 segment) { return COLS % 256 && segment == SEGMENTS - 1 ? COLS % 256 / 32 : SEGMENT_GROUPS; }
+
+// 16 rows of a matrix; none if `weights` is null.
+struct Tile {
+    const u8* weights;
+    u32 type;
+};
+
+// Calls `use` with the decoder of a type.
+template <class Use>
+INLINE void with_type(u32 type, Use use) {
+#define TYPE(ID, W) if (TYPE_COUNT == 1 || type == ID) return use(W{});
+    TYPES
+#undef TYPE
+}
+
+template <class W>
+INLINE const u8* segment_of(const u8* tile, u32 segment) { return tile + segment * (256 / W::VALUES * 16 * W::BYTES); }
+
+template <class W>
+INLINE Group decode(const u8* segment, int group, int odd_row) {
+    constexpr u32 GROUPS = W::VALUES / 32;
+    return W::decode({segment + u32(group) / GROUPS * (16 * W::BYTES), odd_row}, u32(group) % GROUPS, lane() % 4);
+}
+
+// Integer sums in the layout of mma.cuh, and their exact floats.
+template <class W>
+struct Dots {
+    // Without halves a sum is below 2^22, so adding it to the bits of ROUNDER converts it.
+    static constexpr int START = W::HALVES ? 0 : 0x4b400000;
+    int low[4] = {START, START, START, START}, high[4] = {};
+
+    INLINE void add(uint2 even_row, uint2 odd_row, uint2 column) {
+        if constexpr (W::HALVES) {
+            mma_16_int8(low, even_row.x, odd_row.x, column.x);
+            mma_16_int8(high, even_row.y, odd_row.y, column.y);
+        } else {
+            mma_32_int8(low, even_row, odd_row, column);
+        }
+    }
+
+    // Adds a group's term, from cell i, to a segment's sum.
+    INLINE float step(float sum, int i, const Group& group, float2 scale_and_total) const {
+        const float dot = W::HALVES ? float(group.halves[0] * low[i] + group.halves[1] * high[i]) : __int_as_float(low[i]) - ROUNDER;
+        sum = fmaf(group.scale * scale_and_total.x, dot, sum);
+        return W::MINIMUM ? fmaf(group.minimum, scale_and_total.y, sum) : sum;
+    }
+};
+
+// A segment in registers, for one token after another. `times` takes the index of the token's first
+// value in the segment, and gives the two rows' sums to the lanes with t = 3.
+template <class W, bool = W::FLOAT>
+struct Held;
+
+// The product's eight columns stand for the eight groups, so lane t gets groups 2t and 2t + 1.
+template <class W>
+struct Held<W, false> {
+    uint2 w[SEGMENT_GROUPS][2];
+    Group mine[2][2];
+    int groups;
+
+    INLINE Held(const u8* tile, u32 segment) : groups(groups_in(segment)) {
+        const u8* weights = segment_of<W>(tile, segment);
+        UNROLL for (int row = 0; row < 2; row++) {
+            UNROLL for (int group = 0; group < SEGMENT_GROUPS; group++) w[group][row] = decode<W>(weights, clamped(group), row).w;
+            UNROLL for (int c = 0; c < 2; c++) mine[c][row] = decode<W>(weights, clamped(lane() % 4 * 2 + c), row);
+        }
+    }
+
+    INLINE int clamped(int group) const { return COLS % 256 ? min(group, groups - 1) : group; }
+
+    INLINE float2 times(const Activations& input, size_t start) const {
+        const int g = lane() / 4, t = lane() % 4;
+        const Block* blocks = input.blocks + start / 32;
+        const uint2 q = {blocks[clamped(g)].q[t], blocks[clamped(g)].q[4 + t]};
+        const float2 scales[2] = {*(const float2*)&blocks[clamped(2 * t)].scale, *(const float2*)&blocks[clamped(2 * t + 1)].scale};
+        Dots<W> dots;
+        UNROLL for (int group = 0; group < SEGMENT_GROUPS; group++) dots.add(w[group][0], w[group][1], g == group ? q : uint2{});
+        // The sums pass from lane to lane, in the groups' order.
+        float sums[2] = {};
+        UNROLL for (int turn = 0; turn < 4; turn++) {
+            UNROLL for (int i = 0; i < 4; i++) {
+                if (2 * turn + i % 2 < groups) sums[i / 2] = dots.step(sums[i / 2], i, mine[i % 2][i / 2], scales[i % 2]);
+                if (turn < 3 && i % 2) sums[i / 2] = __shfl_sync(ALL_LANES, sums[i / 2], turn, 4);
+            }
+        }
+        return {sums[0], sums[1]};
+    }
+};
+
+// Lane t runs chain t.
+template <class W>
+struct Held<W, true> {
+    float2 w[32][2];
+    int steps;
+
+    INLINE Held(const u8* tile, u32 segment) : steps(4 * groups_in(segment)) {
+        UNROLL for (int i = 0; i < 64; i++) w[i / 2][i % 2] = W::pair({segment_of<W>(tile, segment), i % 2}, pair(i / 2));
+    }
+
+    INLINE int pair(int step) const { return 4 * (COLS % 256 ? min(step, steps - 1) : step) + lane() % 4; }
+
+    INLINE float2 times(const Activations& input, size_t start) const {
+        float sums[2] = {};
+        UNROLL for (int step = 0; step < 32; step++) {
+            const float2 x = ((const float2*)(input.floats + start))[pair(step)];
+            UNROLL for (int row = 0; row < 2; row++) {
+                sums[row] = step < steps ? fmaf(w[step][row].y, x.y, fmaf(w[step][row].x, x.x, sums[row])) : sums[row];
+            }
+        }
+        UNROLL for (int i = 0; i < 4; i++) sums[i % 2] += __shfl_xor_sync(ALL_LANES, sums[i % 2], 1 + i / 2);
+        return {sums[0], sums[1]};
+    }
+};
 
 // A token's blocks for one segment, in shared memory. The padding spreads tokens over the banks.
 struct Staged {
     Block blocks[SEGMENT_GROUPS];
     uint4 padding;
 };
-static_assert(sizeof(Staged) == STAGED_BYTES, "the host sizes shared memory");
 
-// The tokens that a block multiplies: token i is row `pairs[first + i] / divisor` of the input, or
-// row `first + i` if there are no pairs.
-struct Tokens {
-    Activations input;
-    u32 cols;
-    const u32* pairs;
-    u32 divisor, first, count;
-
-    INLINE size_t start(u32 token, u32 segment) const {
-        return size_t(pairs ? pairs[first + token] / divisor : first + token) * cols + 256 * segment;
-    }
-    INLINE u32 segments() const { return (cols + 255) / 256; }
-    INLINE u32 groups(u32 segment) const { return min(cols / 32 - SEGMENT_GROUPS * segment, SEGMENT_GROUPS); }
-
-    // `threads` threads, of which this is `thread`, copy the segment's blocks.
-    INLINE void stage(Staged* staged, u32 segment, u32 thread, u32 threads) const {
-        constexpr u32 CHUNKS = SEGMENT_GROUPS * BLOCK_CHUNKS;
-        if (!input.blocks) return;
-        for (u32 i = thread; i < count * CHUNKS; i += threads) {
-            if (i % CHUNKS >= groups(segment) * BLOCK_CHUNKS) continue;
-            const uint4* from = (const uint4*)(input.blocks + start(i / CHUNKS, segment) / 32);
-            ((uint4*)(staged + i / CHUNKS))[i % CHUNKS] = from[i % CHUNKS];
-        }
-    }
-};
-
+// For 8 * N staged tokens at once, which are the product's columns: s[n][2r + c] is for row 2g + r and
+// token 8n + 2t + c.
 template <class W, int N>
-INLINE void add_group(float (&s)[N][4], const u8* weights, int group, const Staged* staged, u32 last_token) {
-    constexpr int GROUPS = W::VALUES / 32;
-    const u8* block = weights + group / GROUPS * (16 * W::BYTES);
+INLINE void add_group(float (&s)[N][4], const u8* segment, int group, const Staged* staged) {
     const int g = lane() / 4, t = lane() % 4;
-    const Group rows[2] = {W::decode({block, 0}, group % GROUPS, t), W::decode({block, 1}, group % GROUPS, t)};
+    const Group rows[2] = {decode<W>(segment, group, 0), decode<W>(segment, group, 1)};
     UNROLL for (int n = 0; n < N; n++) {
-        // A narrow product stages only the tokens that it has. Other columns are computed and dropped.
-        const auto of = [&](u32 token) -> const Block& {
-            return staged[N == 1 ? min(token, last_token) : 8 * n + token].blocks[group];
-        };
-        const uint2 q = {of(g).q[t], of(g).q[4 + t]};
-        float dots[4];
-        if constexpr (W::HALVES) {
-            int low[4] = {}, high[4] = {};
-            mma_16_int8(low, rows[0].w.x, rows[1].w.x, q.x);
-            mma_16_int8(high, rows[0].w.y, rows[1].w.y, q.y);
-            UNROLL for (int i = 0; i < 4; i++) dots[i] = float(rows[i / 2].halves[0] * low[i] + rows[i / 2].halves[1] * high[i]);
-        } else {
-            // A dot is below 2^22, so adding it to this float's bits converts it exactly.
-            const int rounder = __float_as_int(ROUNDER);
-            int sums[4] = {rounder, rounder, rounder, rounder};
-            mma_32_int8(sums, rows[0].w, rows[1].w, q);
-            UNROLL for (int i = 0; i < 4; i++) dots[i] = __int_as_float(sums[i]) - ROUNDER;
-        }
+        const Block& column = staged[8 * n + g].blocks[group];
+        Dots<W> dots;
+        dots.add(rows[0].w, rows[1].w, {column.q[t], column.q[4 + t]});
         UNROLL for (int i = 0; i < 4; i++) {
-            const float2 scale_and_total = *(const float2*)&of(2 * t + i % 2).scale;
-            s[n][i] = fmaf(rows[i / 2].scale * scale_and_total.x, dots[i], s[n][i]);
-            if constexpr (W::MINIMUM) s[n][i] = fmaf(rows[i / 2].minimum, scale_and_total.y, s[n][i]);
+            s[n][i] = dots.step(s[n][i], i, rows[i / 2], *(const float2*)&staged[8 * n + 2 * t + i % 2].blocks[group].scale);
         }
-    }
-}
-
-// Lane t runs chain t, for two tokens at a time.
-template <class W, int N>
-INLINE void float_segment(float (&s)[N][4], const u8* weights, const Tokens& tokens, u32 segment) {
-    const int t = lane() % 4, groups = tokens.groups(segment);
-    for (u32 token = 0; token < tokens.count; token += 2) {
-        const float2* x[2];
-        UNROLL for (int c = 0; c < 2; c++) {
-            x[c] = (const float2*)(tokens.input.floats + tokens.start(min(token + c, tokens.count - 1), segment));
-        }
-        float chains[4] = {};
-        _Pragma("unroll 2") for (int group = 0; group < groups; group++) {
-            UNROLL for (int step = 0; step < 4; step++) {
-                const int pair = 16 * group + 4 * step + t;
-                UNROLL for (int i = 0; i < 4; i++) {
-                    const float2 w = W::pair({weights, i / 2}, pair), values = x[i % 2][pair];
-                    chains[i] = fmaf(w.y, values.y, fmaf(w.x, values.x, chains[i]));
-                }
-            }
-        }
-        UNROLL for (int i = 0; i < 4; i++) {
-            chains[i] += __shfl_xor_sync(ALL_LANES, chains[i], 1);
-            chains[i] += __shfl_xor_sync(ALL_LANES, chains[i], 2);
-            UNROLL for (int n = 0; n < N; n++) s[n][i] = token == 8 * n + 2 * t ? chains[i] : s[n][i];
-        }
-    }
-}
-
-template <class W, int N>
-INLINE void typed_segment(float (&s)[N][4], const u8* tile, const Tokens& tokens, u32 segment, const Staged* staged) {
-    const u8* weights = tile + segment * (256 / W::VALUES * 16 * W::BYTES);
-    if constexpr (W::FLOAT) {
-        float_segment<W>(s, weights, tokens, segment);
-    } else if (W::VALUES == 256 || tokens.groups(segment) == SEGMENT_GROUPS) {
-        UNROLL for (int group = 0; group < SEGMENT_GROUPS; group++) add_group<W>(s, weights, group, staged, tokens.count - 1);
-    } else {
-        _Pragma("unroll 1") for (int group = 0; group < tokens.groups(segment); group++) {
-            add_group<W>(s, weights, group, staged, tokens.count - 1);
-        }
-    }
-}
-
-// 16 rows of a matrix; none if `weights` is null.
-struct Tile {
-    const u8* weights;
-    u32 type;
-    u32 bytes;
-};
-
-// `s` starts as zeros. Only the model's types are compiled in.
-template <int N>
-INLINE void multiply_segment(float (&s)[N][4], const Tile& tile, const Tokens& tokens, u32 segment, const Staged* staged) {
-    switch (tile.type) {
-#define TYPE(ID, W) case ID: return typed_segment<W>(s, tile.weights, tokens, segment, staged);
-        TYPES
-#undef TYPE
     }
 }

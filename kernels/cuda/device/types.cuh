@@ -1,7 +1,7 @@
 // One decoder for each tensor type, named as in GGUF. Each sees one row of one tiled block.
 
 // A lane serves rows 2g and 2g + 1 of a tile. Both ask for the same 8 bytes, and the compiler loads
-// them once.
+// them once. They are plain loads, since read-only ones would be moved behind `await_previous_kernel`.
 struct Row {
     const u8* block;
     // 0 or 1, known when compiling.
@@ -9,14 +9,14 @@ struct Row {
 
     INLINE u32 word(int index) const {
         u32 even_row, odd_row;
-        asm("ld.global.nc.v2.u32 {%0,%1}, [%2];" : "=r"(even_row), "=r"(odd_row) : "l"(block + 8 * (lane() / 4) + 64 * index));
+        asm("ld.global.v2.u32 {%0,%1}, [%2];" : "=r"(even_row), "=r"(odd_row) : "l"(block + 8 * (lane() / 4) + 64 * index));
         return odd ? odd_row : even_row;
     }
 
     // The 2-byte piece behind `words` words, in the low 16 bits.
     INLINE u32 piece(int words) const {
         u32 both;
-        asm("ld.global.nc.u32 %0, [%1];" : "=r"(both) : "l"(block + 4 * (lane() / 4) + 64 * words));
+        asm("ld.global.u32 %0, [%1];" : "=r"(both) : "l"(block + 4 * (lane() / 4) + 64 * words));
         return both >> 16 * odd;
     }
 };

@@ -8,14 +8,12 @@ use crate::shared::shared;
 shared! {
     constants {
         NARROW_TOKENS = 8;
-        NARROW_WARPS = 16;
         WIDE_TOKENS = 32;
         WIDE_TILES = 8;
-        WIDE_RESULT_STRIDE = 16 * WIDE_TILES + 4;
-        STAGED_BYTES = 8 * size_of::<Block>() + 16;
         NORM_THREADS = 512;
         /// The most batches that a layer's experts are streamed in.
         MAX_BATCHES = 32;
+        FORECAST_EXPERTS = terrace_proto::FORECAST_EXPERTS;
         PAGE_TOKENS = terrace_proto::PAGE_TOKENS;
         PLACE_ALIGN_BYTES = terrace_proto::PLACE_ALIGN_BYTES as usize;
         SERVED = terrace_proto::SERVED as usize;
@@ -42,10 +40,7 @@ shared! {
         input: Activations,
         output: Ptr<f32>,
         output_stride: u32,
-        cols: u32,
         tokens: u32,
-        /// For each block; the launch sets it.
-        tiles: u32,
         /// Add `scale` times the product to the output, instead of storing the product.
         accumulates: u32,
         scale: f32,
@@ -74,8 +69,6 @@ shared! {
         hidden: Activations,
         rows: Ptr<f32>,
         experts_used: u32,
-        /// For each block; the launch sets it.
-        tiles: u32,
     }
 
     /// A helper's mailbox, as in `terrace_proto::MailboxAddresses`. All zeros if there is no such helper.
@@ -84,6 +77,7 @@ shared! {
         bell: u64,
         counts: u64,
         done: u64,
+        forecast: u64,
         jobs: u64,
         pairs: u64,
         blocks: u64,
@@ -103,6 +97,8 @@ shared! {
         pullable_bytes: u64,
         pull_share: f32,
         wait_for_copies: u32,
+        /// The cpu-worker is awake to take forecasts.
+        forecasts: u32,
         tiles: u32,
         outputs: u32,
         links: [Link; 2],
@@ -203,6 +199,8 @@ shared! {
         progress: Ptr<u64>,
         blob_bytes: u64,
         copy_patience_ns: u64,
+        /// Twice the experts if the next layer's router has been applied too.
+        logit_stride: u32,
         layer: u32,
         tokens: u32,
         item_tokens: u32,

@@ -98,10 +98,6 @@ impl Card {
         Ok(value as u32)
     }
 
-    pub(crate) fn most_shared_bytes(&self) -> Result<u32> {
-        self.attribute(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)
-    }
-
     /// Makes the context current on this thread.
     pub(crate) fn bind(&self) -> Result<()> {
         // SAFETY: the context is never released.

@@ -6,13 +6,15 @@ mod driver;
 mod launch;
 mod module;
 mod nvrtc;
+mod product;
 mod shared;
 mod stream;
 
 pub use driver::{Card, driver_version};
-pub use launch::{AttentionForm, Form, Launch};
+pub use launch::{AttentionForm, Launch};
 pub use module::{Kernels, Specialization};
 pub use nvrtc::nvrtc_version;
+pub use product::{Form, Product};
 pub use shared::Ptr;
 pub use stream::{Event, Graph, Stream};
 

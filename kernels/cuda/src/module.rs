@@ -1,16 +1,18 @@
 //! Compiles the kernels for one model and card, and keeps the result on disk.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::CString;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::Path;
 use std::ptr::null_mut;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Once, OnceLock};
 
 use anyhow::{Context, Result};
-use cudarc::driver::sys::{self, CUfunction_attribute as Attribute};
-use terrace_scalar::TensorType;
+use cudarc::driver::sys;
 
 use crate::driver::call;
-use crate::{Card, args, nvrtc};
+use crate::{Card, Product, args, nvrtc};
 
 macro_rules! sources {
     ($($name:literal),*) => {
@@ -18,7 +20,6 @@ macro_rules! sources {
     };
 }
 
-/// Two programs, which compile side by side.
 const PRODUCTS: &str = sources!("common.cuh", "mma.cuh", "types.cuh", "segment.cuh", "product.cu");
 const LAYERS: &str =
     sources!("common.cuh", "mma.cuh", "attention.cu", "route.cu", "residual.cu", "window.cu");
@@ -26,7 +27,7 @@ const LAYERS: &str =
 /// What is compiled in.
 #[derive(Clone, Debug)]
 pub struct Specialization {
-    pub types: Vec<TensorType>,
+    pub products: BTreeSet<Product>,
     pub hidden: usize,
     pub experts: usize,
     pub experts_used: usize,
@@ -51,8 +52,8 @@ impl Specialization {
         self.experts.next_multiple_of(32).max(256)
     }
 
-    pub(crate) fn programs(&self) -> [String; 2] {
-        let types: Vec<_> = self.types.iter().map(|ty| format!("TYPE({}, {})", ty.id(), ty.name())).collect();
+    /// The program of the layers' own kernels, and then that of each product.
+    pub(crate) fn programs(&self) -> Vec<String> {
         let shapes = [
             ("HIDDEN", self.hidden),
             ("EXPERTS", self.experts),
@@ -65,13 +66,18 @@ impl Specialization {
             ("PARTIAL_FLOATS", self.partial_floats()),
             ("PLAN_THREADS", self.plan_threads()),
         ];
-        let shapes = shapes.map(|(name, value)| format!("#define {name} {value}\n")).concat();
-        let declarations = args::declarations();
-        [
-            format!("#define TYPES {}\n{declarations}{PRODUCTS}", types.join(" ")),
-            format!("{shapes}{declarations}{LAYERS}"),
-        ]
+        let layers = program(&shapes.map(|(name, value)| (name, value.to_string())), LAYERS);
+        [layers]
+            .into_iter()
+            .chain(self.products.iter().map(|product| program(&product.definitions(), PRODUCTS)))
+            .collect()
     }
+}
+
+fn program(definitions: &[(&str, String)], source: &str) -> String {
+    let definitions: Vec<_> =
+        definitions.iter().map(|(name, value)| format!("#define {name} {value}\n")).collect();
+    format!("{}{}{source}", definitions.concat(), args::declarations())
 }
 
 #[derive(Clone, Copy)]
@@ -84,42 +90,53 @@ pub(crate) struct Kernel {
 unsafe impl Send for Kernel {}
 
 macro_rules! kernels {
-    (products: $($product:ident),*; layers: $($layer:ident),*) => {
+    ($($name:ident),*) => {
         pub struct Kernels {
-            pub shapes: Specialization,
+            pub(crate) shapes: Specialization,
             pub(crate) card: Card,
-            $(pub(crate) $product: Kernel,)*
-            $(pub(crate) $layer: Kernel,)*
+            /// By `Form`.
+            pub(crate) products: BTreeMap<Product, Vec<Kernel>>,
+            $(pub(crate) $name: Kernel,)*
         }
 
         impl Kernels {
-            fn from_modules(card: Card, shapes: Specialization, [products, layers]: [Module; 2]) -> Result<Self> {
-                Ok(Self {
-                    shapes,
-                    card,
-                    $($product: products.kernel(stringify!($product), card.most_shared_bytes()?)?,)*
-                    $($layer: layers.kernel(stringify!($layer), 0)?,)*
-                })
+            fn without_products(card: Card, shapes: &Specialization, layers: &Module) -> Result<Self> {
+                Ok(Self { shapes: shapes.clone(), card, products: BTreeMap::new(), $($name: layers.kernel(stringify!($name))?,)* })
             }
         }
     };
 }
 
 kernels! {
-    products: project_narrow, project_wide, gate_up_narrow, gate_up_wide, down_narrow, down_wide;
-    layers: store_heads, attend_pieces, attend_whole, merge_parts, pick_experts, plan, mark_time, add_and_norm,
-        copy_ranges, begin_window, scan_logits, end_window
+    store_heads, attend_pieces, attend_whole, merge_pieces, merge_whole, pick_experts, plan, mark_time, add_and_norm,
+    copy_ranges, begin_window, scan_logits, end_window
 }
 
 impl Kernels {
-    pub fn load(card: Card, shapes: Specialization, cache_dir: &Path) -> Result<Self> {
-        let [products, layers] = shapes.programs();
-        let (products, layers) = std::thread::scope(|scope| {
-            let layers = scope.spawn(|| cached(&layers, card.capability, cache_dir));
-            (cached(&products, card.capability, cache_dir), layers.join().expect("compiling does not panic"))
-        });
-        Self::from_modules(card, shapes, [Module::load(card, &products?)?, Module::load(card, &layers?)?])
+    pub fn load(card: Card, shapes: &Specialization, cache_dir: &Path) -> Result<Self> {
+        let cubins = on_every_core(&shapes.programs(), |source| cached(source, card.capability, cache_dir));
+        let modules =
+            cubins.into_iter().map(|cubin| Module::load(card, &cubin?)).collect::<Result<Vec<_>>>()?;
+        let mut kernels = Self::without_products(card, shapes, &modules[0])?;
+        for (product, module) in shapes.products.iter().zip(&modules[1..]) {
+            let forms = product.kernel_names().iter().map(|name| module.kernel(name));
+            kernels.products.insert(product.clone(), forms.collect::<Result<_>>()?);
+        }
+        Ok(kernels)
     }
+}
+
+pub(crate) fn on_every_core<T: Sync, R: Send + Sync>(items: &[T], work: impl Fn(&T) -> R + Sync) -> Vec<R> {
+    let (next, results): (_, Vec<_>) = (AtomicUsize::new(0), items.iter().map(|_| OnceLock::new()).collect());
+    let take = || Some(next.fetch_add(1, Ordering::Relaxed)).filter(|&index| index < items.len());
+    std::thread::scope(|scope| {
+        for _ in 0..std::thread::available_parallelism().map_or(1, usize::from).min(items.len()) {
+            scope.spawn(|| {
+                std::iter::from_fn(take).for_each(|index| _ = results[index].set(work(&items[index])))
+            });
+        }
+    });
+    results.into_iter().filter_map(OnceLock::into_inner).collect()
 }
 
 struct Module(sys::CUmodule);
@@ -135,14 +152,10 @@ impl Module {
         Ok(Self(raw))
     }
 
-    fn kernel(&self, name: &'static str, dynamic_shared_bytes: u32) -> Result<Kernel> {
+    fn kernel(&self, name: &'static str) -> Result<Kernel> {
         let (mut raw, c_name) = (null_mut(), CString::new(name)?);
-        let attribute = Attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
         // SAFETY: the module is loaded, and the pointers are to locals.
-        unsafe {
-            call!(cuModuleGetFunction(&mut raw, self.0, c_name.as_ptr())).context(name)?;
-            call!(cuFuncSetAttribute(raw, attribute, dynamic_shared_bytes as i32)).context(name)?;
-        }
+        unsafe { call!(cuModuleGetFunction(&mut raw, self.0, c_name.as_ptr())) }.context(name)?;
         Ok(Kernel { name, raw })
     }
 }
@@ -163,7 +176,10 @@ pub(crate) fn cached(source: &str, capability: u32, cache_dir: &Path) -> Result<
     {
         return Ok(cubin.to_vec());
     }
-    tracing::info!("compiling kernels for sm_{capability}; they are kept for the next start");
+    static NOTICE: Once = Once::new();
+    NOTICE.call_once(|| {
+        tracing::info!("compiling kernels for sm_{capability}; they are kept for the next start")
+    });
     let cubin = nvrtc::compile(source, capability)?;
     let draft = path.with_extension(format!("{}.part", std::process::id()));
     let saved = std::fs::create_dir_all(cache_dir)

@@ -73,7 +73,7 @@ impl Stream {
             blockDimX: launch.threads as u32,
             blockDimY: 1,
             blockDimZ: 1,
-            sharedMemBytes: launch.shared_bytes as u32,
+            sharedMemBytes: 0,
             hStream: self.step()?,
             attrs: &mut overlap,
             numAttrs: overlaps.into(),

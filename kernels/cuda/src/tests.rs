@@ -1,15 +1,15 @@
 use std::path::PathBuf;
 
 use terrace_scalar::cases::{self, assert_same_bits, random_values, random_weights};
-use terrace_scalar::{Block, Formats, Shape, TensorType};
+use terrace_scalar::{Block, ExpertLayout, Formats, Shape, TensorType};
 
 use crate::args::*;
-use crate::{Card, Form, Kernels, Launch, Ptr, Specialization, Stream, module, nvrtc};
+use crate::{Card, Form, Kernels, Launch, Product, Ptr, Specialization, Stream, module, nvrtc};
 
-fn shapes(head_size: usize, kv_f32: bool) -> Specialization {
-    let types = TensorType::ALL.to_vec();
+fn shapes(products: impl IntoIterator<Item = Product>, head_size: usize, kv_f32: bool) -> Specialization {
+    let products = products.into_iter().collect();
     Specialization {
-        types,
+        products,
         hidden: 2048,
         experts: 128,
         experts_used: 8,
@@ -23,19 +23,24 @@ fn shapes(head_size: usize, kv_f32: bool) -> Specialization {
 #[test]
 #[ignore = "needs NVRTC"]
 fn compiles_for_every_architecture() {
-    std::thread::scope(|scope| {
-        for (capability, head_size) in [(75, 128), (86, 64), (90, 256), (120, 32)] {
-            scope.spawn(move || {
-                let ([products, f16], [_, f32]) =
-                    (shapes(head_size, false).programs(), shapes(head_size, true).programs());
-                for program in [products, f16, f32] {
-                    let cubin =
-                        nvrtc::compile(&program, capability).unwrap_or_else(|error| panic!("{error}"));
-                    assert!(cubin.starts_with(b"\x7fELF"));
-                }
-            });
-        }
-    });
+    let shape = |ty| Shape { ty, rows: 768, cols: 768 };
+    let (floats, quantized): (Vec<_>, Vec<_>) =
+        TensorType::ALL.map(shape).into_iter().partition(|shape| shape.ty.is_float());
+    let expert = ExpertLayout::new(quantized[0], quantized[1], quantized[2]);
+    let products = || {
+        Product::of_experts(&expert)
+            .into_iter()
+            .chain([&floats, &quantized].map(|all| Product::of_trunk(all)))
+    };
+    let mut programs = Vec::new();
+    for (capability, head_size) in [(75, 128), (86, 64), (90, 256), (120, 32)] {
+        let both = [shapes(products(), head_size, false).programs(), shapes([], head_size, true).programs()];
+        programs.extend(both.concat().into_iter().map(|source| (source, capability)));
+    }
+    for cubin in module::on_every_core(&programs, |(source, capability)| nvrtc::compile(source, *capability))
+    {
+        assert!(cubin.unwrap_or_else(|error| panic!("{error}")).starts_with(b"\x7fELF"));
+    }
 }
 
 #[test]
@@ -58,13 +63,13 @@ struct Bench {
 }
 
 impl Bench {
-    fn new() -> Self {
+    fn new(products: impl IntoIterator<Item = Product>) -> Self {
         let card = Card::open(0).unwrap();
         let cache: PathBuf = std::env::temp_dir().join("terrace-test-kernels");
         Self {
             card,
             stream: Stream::new(card).unwrap(),
-            kernels: Kernels::load(card, shapes(128, false), &cache).unwrap(),
+            kernels: Kernels::load(card, &shapes(products, 128, false), &cache).unwrap(),
         }
     }
 
@@ -107,26 +112,22 @@ fn tiled(shape: Shape, weights: &[u8]) -> Vec<u8> {
 #[test]
 #[ignore = "needs an NVIDIA card"]
 fn gpu_products_equal_the_reference() {
-    let mut bench = Bench::new();
+    let mut bench = Bench::new(cases::products().into_iter().map(|(shape, _)| Product::of_trunk(&[shape])));
     for (seed, (shape, tokens)) in (0..).zip(cases::products()) {
         let (weights, x) = (random_weights(shape, seed), random_values(tokens * shape.cols, seed));
         let expected: Vec<f32> =
             x.chunks(shape.cols).flat_map(|x| terrace_scalar::product(shape, &weights, x)).collect();
-        for form in [Form::Narrow, Form::Wide] {
+        for form in [Form::Narrow, Form::of_trunk(&[shape], 2048)] {
+            let matrix = (shape, bench.upload(&tiled(shape, &weights)).0);
             let args = ProjectArgs {
-                matrices: [
-                    Weights::new(shape, bench.upload(&tiled(shape, &weights)).0),
-                    Weights::default(),
-                    Weights::default(),
-                ],
                 input: bench.activations(&x, Formats::of([shape.ty])),
                 output: bench.upload(&vec![f32::NAN; expected.len()]),
-                output_stride: shape.rows as u32,
-                cols: shape.cols as u32,
+
                 tokens: tokens as u32,
                 ..ProjectArgs::default()
             };
-            let actual = bench.run([bench.kernels.project(form, args)], args.output, expected.len());
+            let actual =
+                bench.run([bench.kernels.project(form, &[matrix], args)], args.output, expected.len());
             assert_same_bits(&actual, &expected, format_args!("{shape:?}, {tokens} tokens, {form:?}"));
         }
     }
@@ -135,7 +136,7 @@ fn gpu_products_equal_the_reference() {
 #[test]
 #[ignore = "needs an NVIDIA card"]
 fn gpu_experts_equal_the_reference() {
-    let mut bench = Bench::new();
+    let mut bench = Bench::new(cases::experts().iter().flat_map(|(layout, _)| Product::of_experts(layout)));
     for (seed, (layout, tokens)) in (0..).zip(cases::experts()) {
         let matrices: [_; 3] =
             std::array::from_fn(|i| random_weights(layout.shapes()[i], 3 * seed + i as u64));
@@ -146,7 +147,7 @@ fn gpu_experts_equal_the_reference() {
         let mut blob = vec![0; layout.bytes];
         layout.tile(matrices, &mut blob);
         let blob = bench.upload(&blob).0;
-        for form in [Form::Narrow, Form::Wide] {
+        for form in [Form::Narrow, Form::of_experts(&layout, 2048, 1)] {
             let item = |first: usize| Item {
                 blob,
                 first: first as u32,
@@ -165,11 +166,7 @@ fn gpu_experts_equal_the_reference() {
                 experts_used: 1,
                 ..ExpertArgs::default()
             };
-            let actual = bench.run(
-                bench.kernels.experts(form, tokens, 2, args.for_layout(&layout)),
-                args.rows,
-                expected.len(),
-            );
+            let actual = bench.run(bench.kernels.experts(form, &layout, 2, args), args.rows, expected.len());
             assert_same_bits(&actual, &expected, format_args!("{layout:?}, {tokens} tokens, {form:?}"));
         }
     }
