@@ -4,7 +4,8 @@ use std::pin::Pin;
 use std::sync::Mutex;
 
 use terrace_engine::{
-    Engine, Error, Finish, Health, Limits, Logprobs, Output, Outputs, Request, Status, WorkerStatus,
+    Engine, Error, ExpertMap, Finish, Health, Limits, Logprobs, Output, Outputs, Request, Status,
+    WorkerStatus,
 };
 use tokio::sync::{mpsc, watch};
 
@@ -112,6 +113,10 @@ impl Engine for ScriptedEngine {
         let mut status = Status { state: *self.health.borrow(), workers: vec![worker], ..Default::default() };
         (status.experts.hits, status.timing.stage_ns) = (u64::MAX, 1_500_000_000);
         Box::pin(async { status })
+    }
+
+    fn expert_map(&self) -> Pin<Box<dyn Future<Output = ExpertMap> + Send + '_>> {
+        Box::pin(async { ExpertMap { layers: vec!["sprf".into()] } })
     }
 
     fn health(&self) -> watch::Receiver<Health> {

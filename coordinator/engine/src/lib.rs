@@ -24,6 +24,8 @@ pub trait Engine: Send + Sync + 'static {
 
     fn status(&self) -> Pin<Box<dyn Future<Output = Status> + Send + '_>>;
 
+    fn expert_map(&self) -> Pin<Box<dyn Future<Output = ExpertMap> + Send + '_>>;
+
     fn health(&self) -> watch::Receiver<Health>;
 
     /// Restarts a worker at a window's edge, and returns when it is ready again.

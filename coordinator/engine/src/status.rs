@@ -99,3 +99,10 @@ pub struct Timing {
     pub peer_wait_ns: u64,
     pub copy_wait_ns: u64,
 }
+
+/// Where each expert lives. It is empty until the memory has been planned.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct ExpertMap {
+    /// A letter for each of a layer's experts: `s` in the stage's slots, `p` in the peer's, `r` in RAM, `f` in the file.
+    pub layers: Vec<String>,
+}

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
-use terrace_engine::{Engine, Error, Health, Limits, Outputs, Request, Status};
+use terrace_engine::{Engine, Error, ExpertMap, Health, Limits, Outputs, Request, Status};
 use terrace_model::Model;
 use tokio::sync::{mpsc, oneshot, watch};
 
@@ -83,6 +83,13 @@ impl Supervisor {
         let _ = self.inbox.send(message);
     }
 
+    /// `None` if the engine has ended.
+    async fn ask<T>(&self, question: impl FnOnce(oneshot::Sender<T>) -> Message) -> Option<T> {
+        let (reply, answer) = oneshot::channel();
+        self.send(question(reply));
+        answer.await.ok()
+    }
+
     fn unavailable(&self) -> Error {
         unavailable(*self.health.borrow())
     }
@@ -107,11 +114,12 @@ impl Engine for Supervisor {
     }
 
     fn status(&self) -> Pin<Box<dyn Future<Output = Status> + Send + '_>> {
-        let (reply, answer) = oneshot::channel();
-        self.send(Message::Status(reply));
-        Box::pin(async {
-            answer.await.unwrap_or_else(|_| Status { state: *self.health.borrow(), ..Status::default() })
-        })
+        let ended = || Status { state: *self.health.borrow(), ..Status::default() };
+        Box::pin(async move { self.ask(Message::Status).await.unwrap_or_else(ended) })
+    }
+
+    fn expert_map(&self) -> Pin<Box<dyn Future<Output = ExpertMap> + Send + '_>> {
+        Box::pin(async { self.ask(Message::ExpertMap).await.unwrap_or_default() })
     }
 
     fn health(&self) -> watch::Receiver<Health> {
@@ -119,8 +127,9 @@ impl Engine for Supervisor {
     }
 
     fn restart_worker(&self, name: &str) -> Pin<Box<dyn Future<Output = Result<(), Error>> + Send + '_>> {
-        let (reply, answer) = oneshot::channel();
-        self.send(Message::Restart(name.into(), reply));
-        Box::pin(async { answer.await.unwrap_or_else(|_| Err(self.unavailable())) })
+        let name = name.to_owned();
+        Box::pin(async {
+            self.ask(|reply| Message::Restart(name, reply)).await.unwrap_or_else(|| Err(self.unavailable()))
+        })
     }
 }

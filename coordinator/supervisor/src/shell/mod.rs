@@ -13,7 +13,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use terrace_engine::{Error, Health, Outputs, Request, Status};
+use terrace_engine::{Error, ExpertMap, Health, Outputs, Request, Status};
 use terrace_model::Model;
 use terrace_proto::WorkerId;
 use terrace_scheduler::{Event, RequestId, WindowRecord};
@@ -41,6 +41,7 @@ pub enum Message {
     Submit(Box<Request>, std::sync::mpsc::Sender<Result<Outputs, Error>>),
     Cancel(RequestId),
     Status(oneshot::Sender<Status>),
+    ExpertMap(oneshot::Sender<ExpertMap>),
     Restart(String, oneshot::Sender<Result<(), Error>>),
     Subscribe(mpsc::UnboundedSender<WindowRecord>),
     Stop(Duration),
@@ -160,6 +161,7 @@ impl Shell {
             }
             Message::Cancel(request) => self.serving.iter_mut().for_each(|serving| serving.cancel(request)),
             Message::Status(reply) => drop(reply.send(self.status())),
+            Message::ExpertMap(reply) => drop(reply.send(self.expert_map())),
             Message::Restart(name, reply) => self.ask_restart(&name, reply),
             Message::Subscribe(subscriber) => self.subscribers.push(subscriber),
             Message::Stop(drain) => self.begin_drain(drain),

@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use terrace_engine::{Error, Health, Status, WorkerStatus};
-use terrace_proto::WorkerId;
+use terrace_engine::{Error, ExpertMap, Health, Status, WorkerStatus};
 use terrace_proto::worker::Signal;
+use terrace_proto::{Place, WorkerId};
 use terrace_scheduler::WindowRecord;
 use tokio::sync::watch;
 use tracing::{debug, info};
@@ -113,6 +113,19 @@ impl Shell {
             settings.adapt, settings.spec
         );
         info!("loaded in {:.2?}", self.now());
+    }
+
+    pub(super) fn expert_map(&self) -> ExpertMap {
+        let Some(serving) = &self.serving else { return ExpertMap::default() };
+        let letter = |expert: usize| match serving.residency().place(expert as u32) {
+            Place::Slot(_) => 's',
+            Place::Peer(_) => 'p',
+            Place::Ram(_) => 'r',
+            Place::File => 'f',
+        };
+        let spec = self.model.spec();
+        let layer = |layer: usize| (layer * spec.experts..(layer + 1) * spec.experts).map(letter).collect();
+        ExpertMap { layers: (0..spec.layers.len()).map(layer).collect() }
     }
 
     pub(super) fn status(&self) -> Status {
