@@ -14,7 +14,7 @@ use crate::{Helper, Mailbox, Memory, MemoryFile, WorkerId, now_ns};
 
 const MAGIC: [u8; 8] = *b"terrace1";
 const NAME_PREFIX: &str = "terrace-board-";
-const HEARTBEAT_EVERY: Duration = Duration::from_millis(10);
+const HEARTBEAT_EVERY: Duration = Duration::from_millis(25);
 
 pub struct Board {
     control: Shmem,
