@@ -69,6 +69,21 @@ fn set_scale(ty: TensorType, block: &mut [u8], d: f32) {
         TensorType::Q4K => &[(0, d), (2, 7.5 * d)],
         TensorType::Q5K => &[(0, d), (2, 15.5 * d)],
         TensorType::Q6K => &[(208, d)],
+        TensorType::Q2K => &[(80, d), (82, 1.5 * d)],
+        TensorType::Q3K => &[(108, d)],
+        TensorType::Q4_1 => &[(0, d), (2, -7.5 * d)],
+        TensorType::Q5_1 => &[(0, d), (2, -15.5 * d)],
+        TensorType::MXFP4 => {
+            block[0] = ((d * std::f32::consts::SQRT_2).to_bits() >> 23) as u8 + 1;
+            &[]
+        }
+        TensorType::IQ1M => {
+            for part in 0..4 {
+                let nibble = (f16::from_f32(d).to_bits() >> (4 * part)) as u8;
+                block[49 + 2 * part] = block[49 + 2 * part] & 15 | nibble << 4;
+            }
+            &[]
+        }
         _ => &[(0, d)],
     };
     for &(at, value) in fields {
@@ -89,19 +104,19 @@ fn row_length(ty: TensorType, values: usize) -> usize {
 }
 
 /// Matrices, each with a number of tokens: every type with short segments, partial tiles, and token counts
-/// on both sides of the sizes that kernels work in.
+/// on both sides of the sizes that kernels work in. Widths are few, since each is a CUDA program of its own.
 pub fn products() -> Vec<(Shape, usize)> {
     const SIZES: [(usize, usize, usize); 10] = [
         (1, 32, 1),
-        (16, 256, 2),
+        (16, 32, 2),
         (37, 288, 3),
         (72, 2048, 1),
-        (130, 768, 4),
+        (130, 640, 4),
         (48, 640, 7),
-        (33, 1024, 8),
-        (20, 512, 17),
+        (33, 2048, 8),
+        (20, 288, 17),
         (17, 2336, 33),
-        (70, 480, 70),
+        (70, 288, 70),
     ];
     let cases_of =
         |ty| SIZES.map(|(rows, cols, tokens)| (Shape { ty, rows, cols: row_length(ty, cols) }, tokens));

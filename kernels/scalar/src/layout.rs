@@ -17,6 +17,7 @@ pub struct Shape {
 }
 
 impl Shape {
+    #[inline]
     pub const fn row_bytes(self) -> usize {
         self.cols / self.ty.block_values() * self.ty.block_bytes()
     }
@@ -26,10 +27,12 @@ impl Shape {
         self.rows * self.row_bytes()
     }
 
+    #[inline]
     pub const fn tiles(self) -> usize {
         self.rows.div_ceil(TILE_ROWS)
     }
 
+    #[inline]
     pub const fn tile_bytes(self) -> usize {
         TILE_ROWS * self.row_bytes()
     }
@@ -97,6 +100,7 @@ impl ExpertLayout {
     }
 
     /// In the order of `offsets`.
+    #[inline]
     pub fn shapes(&self) -> [Shape; 3] {
         [self.gate, self.up, self.down]
     }

@@ -4,6 +4,7 @@
 
 mod activation;
 pub mod cases;
+pub mod codebooks;
 mod decode;
 mod layout;
 mod reference;

@@ -39,7 +39,13 @@ fn add_group(s: f32, (block, group): (&Block, Group)) -> f32 {
     let term = |i: usize| group.half_scales[i / 16] * group.w[i] * i32::from(block.q[i]);
     let dot: i32 = (0..GROUP_VALUES).map(term).sum();
     let s = (group.scale * block.scale).mul_add(dot as f32, s);
-    group.min.map_or(s, |min| min.mul_add(block.total, s))
+    match (group.min, group.half_mins) {
+        (None, _) => s,
+        (Some(min), None) => min.mul_add(block.total, s),
+        (Some(min), Some([m0, m1])) => {
+            (min * block.scale).mul_add((m0 * block.sums[0] + m1 * block.sums[1]) as f32, s)
+        }
+    }
 }
 
 /// An expert's unweighted row for the token `x`.

@@ -28,6 +28,7 @@ macro_rules! tensor_types {
         impl TensorType {
             pub const ALL: [Self; [$($id),*].len()] = [$(Self::$ty),*];
 
+            #[inline]
             const fn facts(self) -> Facts {
                 match self {
                     $(Self::$ty => Facts {
@@ -51,6 +52,23 @@ tensor_types! {
     Q4K = 12, 256, 144, None;
     Q5K = 13, 256, 176, None;
     Q6K = 14, 256, 210, Trailing;
+    Q2K = 10, 256, 84, None;
+    Q3K = 11, 256, 110, Trailing;
+    Q2_0 = 42, 64, 18, Leading;
+    Q4_0 = 2, 32, 18, Leading;
+    Q4_1 = 3, 32, 20, None;
+    Q5_0 = 6, 32, 22, Leading;
+    Q5_1 = 7, 32, 24, None;
+    MXFP4 = 39, 32, 17, Leading;
+    IQ4NL = 20, 32, 18, Leading;
+    IQ4XS = 23, 256, 136, None;
+    IQ3XXS = 18, 256, 98, Leading;
+    IQ3S = 21, 256, 110, Leading;
+    IQ2XXS = 16, 256, 66, Leading;
+    IQ2XS = 17, 256, 74, Leading;
+    IQ2S = 22, 256, 82, Leading;
+    IQ1S = 19, 256, 50, Leading;
+    IQ1M = 29, 256, 56, None;
 }
 
 impl TensorType {
@@ -69,15 +87,18 @@ impl TensorType {
     }
 
     /// 1 for float types.
+    #[inline]
     pub const fn block_values(self) -> usize {
         self.facts().block_values
     }
 
+    #[inline]
     pub const fn block_bytes(self) -> usize {
         self.facts().block_bytes
     }
 
     /// Float types multiply f32 activations; all others multiply [`Block`](crate::Block)s.
+    #[inline]
     pub const fn is_float(self) -> bool {
         self.block_values() == 1
     }

@@ -3,6 +3,7 @@
 //! A group of weights is unpacked into registers once, and then meets each token's broadcast activations.
 
 use std::marker::PhantomData;
+use std::mem::MaybeUninit;
 use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable};
@@ -84,7 +85,8 @@ fn dispatch(level: Level, product: Product<'_>) {
     }
     by_type! {
         FloatProduct: F32 F16 BF16;
-        QuantizedProduct: Q8_0 Q4K Q5K Q6K;
+        QuantizedProduct: Q8_0 Q4K Q5K Q6K Q2K Q3K Q2_0 Q4_0 Q4_1 Q5_0 Q5_1;
+        QuantizedProduct: MXFP4 IQ4NL IQ4XS IQ3XXS IQ3S IQ2XXS IQ2XS IQ2S IQ1S IQ1M;
     }
 }
 
@@ -178,6 +180,15 @@ fn add_to<F: Floats>(results: &mut TileRows, first_row: usize, segment: F) {
     (F::load(results) + segment).store(results);
 }
 
+/// Keeps the compiler from moving the work for `value` behind later prefetches. Those would then come in one
+/// burst, and memory would stand idle while the work is done.
+#[inline(always)]
+fn finish_here<F: Floats>(value: F) {
+    let mut place = MaybeUninit::<F>::uninit();
+    // SAFETY: the place is a local of the value's type.
+    unsafe { place.as_mut_ptr().write_volatile(value) };
+}
+
 struct QuantizedProduct<'a, Q>(Product<'a>, PhantomData<Q>);
 
 impl<Q: Quantized> Kernel for QuantizedProduct<'_, Q> {
@@ -214,15 +225,23 @@ impl<Q: Quantized> Kernel for QuantizedProduct<'_, Q> {
 }
 
 impl Segment<'_> {
-    /// With one token, unpacking is half the work. Spelled out, a long block's groups have constant shifts, and
+    /// With one token, unpacking is half the work. Spelled out, a K type's groups have constant shifts, and
     /// share their loads and scales.
     #[inline(always)]
     fn for_one_token<Q: Quantized, L: Lanes>(self, part: usize, row: &[Row<'_, Block>; 1]) -> L::Floats {
         let mut sum = [L::Floats::splat(0.0)];
-        if const { Q::TYPE.block_values() == SEGMENT_VALUES } {
+        if const {
+            matches!(
+                Q::TYPE,
+                TensorType::Q2K | TensorType::Q3K | TensorType::Q4K | TensorType::Q5K | TensorType::Q6K
+            )
+        } {
             let whole = Self { groups: SEGMENT_GROUPS, ..self };
             macro_rules! add_groups {
-                ($($group:literal)*) => { $(whole.add_group::<Q, L>(part, $group, row, &mut sum);)* };
+                ($($group:literal)*) => { $(
+                    whole.add_group::<Q, L>(part, $group, row, &mut sum);
+                    finish_here(sum[0]);
+                )* };
             }
             add_groups!(0 1 2 3 4 5 6 7);
         } else {
@@ -306,9 +325,13 @@ fn add_product<Q: Quantized, L: Lanes>(
         }
     };
     let sum = (scales.scale * L::Floats::splat(block.scale)).mul_add(dot.to_floats(), sum);
-    match scales.min {
-        None => sum,
-        Some(min) => min.mul_add(L::Floats::splat(block.total), sum),
+    match (scales.min, scales.half_mins) {
+        (None, _) => sum,
+        (Some(min), None) => min.mul_add(L::Floats::splat(block.total), sum),
+        (Some(min), Some([first, second])) => {
+            let total = first * L::splat(block.sums[0] as u32) + second * L::splat(block.sums[1] as u32);
+            (min * L::Floats::splat(block.scale)).mul_add(total.to_floats(), sum)
+        }
     }
 }
 

@@ -37,6 +37,16 @@ impl Lanes for Avx2 {
         fn to_floats(self) -> Avx2Floats { Avx2Floats(_mm256_cvtepi32_ps(self.0)) }
         fn as_floats(self) -> Avx2Floats { Avx2Floats(_mm256_castsi256_ps(self.0)) }
 
+        fn load_bytes(bytes: &[u8]) -> Self { Self(_mm256_cvtepu8_epi32(_mm_loadl_epi64(bytes[..8].as_ptr().cast()))) }
+
+        fn look_up(self, table: &[u8; 16]) -> Self {
+            Self(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128(table.as_ptr().cast())), self.0))
+        }
+
+        fn gather(self, table: &[u32]) -> Self {
+            Self(_mm256_i32gather_epi32::<4>(table.as_ptr().cast(), self.within(table).0))
+        }
+
         fn low_f16(self) -> Avx2Floats {
             let low = self.bits(0, 16).0;
             let packed = _mm_packus_epi32(_mm256_castsi256_si128(low), _mm256_extracti128_si256::<1>(low));

@@ -38,6 +38,16 @@ impl Lanes for Avx512 {
         fn as_floats(self) -> Avx512Floats { Avx512Floats(_mm512_castsi512_ps(self.0)) }
         fn low_f16(self) -> Avx512Floats { Avx512Floats(_mm512_cvtph_ps(_mm512_cvtepi32_epi16(self.0))) }
 
+        fn load_bytes(bytes: &[u8]) -> Self { Self(_mm512_cvtepu8_epi32(_mm_loadu_si128(bytes[..16].as_ptr().cast()))) }
+
+        fn look_up(self, table: &[u8; 16]) -> Self {
+            Self(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128(table.as_ptr().cast())), self.0))
+        }
+
+        fn gather(self, table: &[u32]) -> Self {
+            Self(_mm512_i32gather_epi32::<4>(self.within(table).0, table.as_ptr().cast()))
+        }
+
         fn dot(w: &[Self], coding: Coding, q: &[u32], q_sum: i32) -> Self {
             let mut sum = Self::splat((-i32::from(coding.offset) * q_sum) as u32).0;
             for index in 0..w.len() {

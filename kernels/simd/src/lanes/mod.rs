@@ -10,7 +10,7 @@ macro_rules! intrinsics {
         #[inline(always)]
         #[allow(unused_unsafe)]
         fn $name($($parameter)*) $(-> $result)? {
-            // SAFETY: the CPU has this level, and every pointer comes from a slice cut to the access's size.
+            // SAFETY: the CPU has this level, and every access stays within the slice that it starts from.
             unsafe { $body }
         }
     )*};
@@ -63,6 +63,12 @@ pub(crate) trait Lanes:
     fn splat(value: u32) -> Self;
     /// From the first `4 * COUNT` bytes.
     fn load(bytes: &[u8]) -> Self;
+    /// Widens the first `COUNT` bytes.
+    fn load_bytes(bytes: &[u8]) -> Self;
+    /// Replaces each byte, which is below 16, by that entry.
+    fn look_up(self, table: &[u8; 16]) -> Self;
+    /// Replaces each lane by that entry. The table's length is a power of two, at which lanes wrap around.
+    fn gather(self, table: &[u32]) -> Self;
     /// Shifts copies of the sign in.
     fn shift_signed(self, bits: usize) -> Self;
     /// Converts signed integers.
@@ -79,6 +85,12 @@ pub(crate) trait Lanes:
     #[inline(always)]
     fn bits(self, lowest: usize, count: usize) -> Self {
         (self >> lowest) & Self::splat((1 << count) - 1)
+    }
+
+    /// Keeps each lane below the length of a table that is not empty.
+    #[inline(always)]
+    fn within(self, table: &[u32]) -> Self {
+        self & Self::splat(table[1..].len() as u32)
     }
 
     /// `bits` of each of the four bytes.

@@ -25,10 +25,16 @@ impl Lanes for Word {
     intrinsics! {
         fn splat(value: u32) -> Self { Self(value) }
         fn load(bytes: &[u8]) -> Self { Self(u32::from_le_bytes(bytes.as_chunks().0[0])) }
+        fn load_bytes(bytes: &[u8]) -> Self { Self(bytes[0].into()) }
+        fn gather(self, table: &[u32]) -> Self { Self(table[self.within(table).0 as usize]) }
         fn shift_signed(self, bits: usize) -> Self { Self((self.0 as i32 >> bits) as u32) }
         fn to_floats(self) -> f32 { self.0 as i32 as f32 }
         fn as_floats(self) -> f32 { f32::from_bits(self.0) }
         fn low_f16(self) -> f32 { f32::load_f16(&self.0.to_le_bytes()) }
+    }
+
+    fn look_up(self, table: &[u8; 16]) -> Self {
+        Self(u32::from_le_bytes(self.0.to_le_bytes().map(|byte| table[usize::from(byte)])))
     }
 
     #[inline]

@@ -1,5 +1,8 @@
 //! Reads GGUF blocks: one plain decoder for each type.
 
+mod coded;
+mod linear;
+
 use std::array::from_fn;
 
 use half::{bf16, f16};
@@ -13,26 +16,45 @@ pub(crate) struct Group {
     pub min: Option<f32>,
     /// A further scale for each 16 values.
     pub half_scales: [i32; 2],
+    /// A factor of the minimum for each 16 values.
+    pub half_mins: Option<[i32; 2]>,
 }
 
 impl Group {
     fn new(scale: f32, w: impl FnMut(usize) -> i32) -> Self {
-        Self { w: from_fn(w), scale, min: None, half_scales: [1, 1] }
+        Self { w: from_fn(w), scale, min: None, half_scales: [1, 1], half_mins: None }
     }
 
     fn value(&self, index: usize) -> f32 {
         let scaled = self.scale * self.half_scales[index / 16] as f32 * self.w[index] as f32;
-        self.min.map_or(scaled, |min| scaled + min)
+        self.min.map_or(scaled, |min| scaled + min * self.half_mins.map_or(1, |mins| mins[index / 16]) as f32)
     }
 }
 
 /// The groups of whole quantized blocks, in order.
 pub(crate) fn groups(ty: TensorType, bytes: &[u8]) -> impl Iterator<Item = Group> {
     let decode: fn(&[u8], usize) -> Group = match ty {
-        TensorType::Q8_0 => q8_0,
-        TensorType::Q4K => q4_k,
-        TensorType::Q5K => q5_k,
-        TensorType::Q6K => q6_k,
+        TensorType::Q8_0 => linear::q8_0,
+        TensorType::Q4K => linear::q4_k,
+        TensorType::Q5K => linear::q5_k,
+        TensorType::Q6K => linear::q6_k,
+        TensorType::Q2K => linear::q2_k,
+        TensorType::Q3K => linear::q3_k,
+        TensorType::Q2_0 => linear::q2_0,
+        TensorType::Q4_0 => linear::q4_0,
+        TensorType::Q4_1 => linear::q4_1,
+        TensorType::Q5_0 => linear::q5_0,
+        TensorType::Q5_1 => linear::q5_1,
+        TensorType::MXFP4 => coded::mxfp4,
+        TensorType::IQ4NL => coded::iq4_nl,
+        TensorType::IQ4XS => coded::iq4_xs,
+        TensorType::IQ3XXS => coded::iq3_xxs,
+        TensorType::IQ3S => coded::iq3_s,
+        TensorType::IQ2XXS => coded::iq2_xxs,
+        TensorType::IQ2XS => coded::iq2_xs,
+        TensorType::IQ2S => coded::iq2_s,
+        TensorType::IQ1S => coded::iq1_s,
+        TensorType::IQ1M => coded::iq1_m,
         TensorType::F32 | TensorType::F16 | TensorType::BF16 => unreachable!("{ty} has no groups"),
     };
     bytes
@@ -48,43 +70,15 @@ fn bits(byte: u8, lowest: usize, count: usize) -> i32 {
     i32::from(byte >> lowest) & ((1 << count) - 1)
 }
 
-/// d, 32 signed bytes.
-fn q8_0(block: &[u8], _: usize) -> Group {
-    Group::new(f16_at(block, 0), |i| i32::from(block[2 + i] as i8))
+/// Up to 16 bits of little-endian bytes.
+fn field(bytes: &[u8], lowest: usize, count: usize) -> i32 {
+    let spanned = &bytes[lowest / 8..(lowest + count).div_ceil(8)];
+    spanned.iter().rfold(0, |word, &byte| word << 8 | i32::from(byte)) >> (lowest % 8) & ((1 << count) - 1)
 }
 
-/// What Q4_K and Q5_K start with: d, dmin, and 12 bytes with a 6-bit scale and minimum for each group.
-fn with_packed_scales(block: &[u8], group: usize, w: impl FnMut(usize) -> i32) -> Group {
-    let packed = &block[4..16];
-    let six_bits = |which: usize| match group {
-        0..4 => bits(packed[4 * which + group], 0, 6),
-        _ => bits(packed[4 + group], 4 * which, 4) | bits(packed[4 * which + group - 4], 6, 2) << 4,
-    };
-    let min = -(f16_at(block, 2) * six_bits(1) as f32);
-    Group { min: Some(min), ..Group::new(f16_at(block, 0) * six_bits(0) as f32, w) }
-}
-
-/// Packed scales, then 32 bytes of nibbles for each two groups.
-fn q4_k(block: &[u8], group: usize) -> Group {
-    with_packed_scales(block, group, |i| bits(block[16 + group / 2 * 32 + i], group % 2 * 4, 4))
-}
-
-/// Packed scales, 32 bytes of fifth bits, then nibbles as in Q4_K.
-fn q5_k(block: &[u8], group: usize) -> Group {
-    with_packed_scales(block, group, |i| {
-        bits(block[48 + group / 2 * 32 + i], group % 2 * 4, 4) | bits(block[16 + i], group, 1) << 4
-    })
-}
-
-/// 128 bytes of nibbles, 64 of upper bit pairs, 16 signed scales, d.
-fn q6_k(block: &[u8], group: usize) -> Group {
-    let (half, quarter) = (group / 4, group % 4);
-    let w = |i: usize| {
-        let low = bits(block[half * 64 + quarter % 2 * 32 + i], quarter / 2 * 4, 4);
-        (low | bits(block[128 + half * 32 + i], quarter * 2, 2) << 4) - 32
-    };
-    let half_scales = from_fn(|which| i32::from(block[192 + 2 * group + which] as i8));
-    Group { half_scales, ..Group::new(f16_at(block, 208), w) }
+/// Of 32 in 16 bytes: all the low ones come first.
+fn nibble(bytes: &[u8], index: usize) -> i32 {
+    bits(bytes[index % 16], index / 16 * 4, 4)
 }
 
 /// Decodes untiled blocks, to the same bits as the `gguf` Python package.

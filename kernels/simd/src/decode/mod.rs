@@ -25,6 +25,24 @@ impl<'a, L: Lanes> Blocks<'a, L> {
         L::load(&self.bytes[4 * (index * TILE_ROWS + self.first_row)..])
     }
 
+    /// Bits from a byte on, counted from the first word. They must lie in one word.
+    #[inline(always)]
+    fn field(self, byte: usize, lowest: usize, count: usize) -> L {
+        let bit = 8 * byte + lowest;
+        self.word(bit / 32).bits(bit % 32, count)
+    }
+
+    /// A word of the 32 nibbles from `first_word` on, of which all the low ones come first.
+    #[inline(always)]
+    fn nibbles(self, first_word: usize, word: usize) -> L {
+        self.word(first_word + word % 4).byte_bits(word / 4 * 4, 4)
+    }
+
+    #[inline(always)]
+    fn odd_byte(self) -> L {
+        L::load_bytes(&self.bytes[self.bytes.len() - (TILE_ROWS - self.first_row)..])
+    }
+
     /// A signed byte, counted from the first word.
     #[inline(always)]
     fn signed_byte(self, index: usize) -> L {
@@ -37,18 +55,25 @@ impl<'a, L: Lanes> Blocks<'a, L> {
     }
 }
 
+/// Moves four bits to the lowest bit of a byte each.
+#[inline(always)]
+fn spread<L: Lanes>(four_bits: L) -> L {
+    (four_bits * L::splat(0x0020_4081)).byte_bits(0, 1)
+}
+
 /// What turns a group's integer weights into values, as in `docs/numerics.md`.
 #[derive(Clone, Copy)]
 pub(crate) struct Scales<L: Lanes> {
     pub scale: L::Floats,
     pub min: Option<L::Floats>,
     pub halves: Option<[L; 2]>,
+    pub half_mins: Option<[L; 2]>,
 }
 
 impl<L: Lanes> Scales<L> {
     #[inline(always)]
     fn of(scale: L::Floats) -> Self {
-        Self { scale, min: None, halves: None }
+        Self { scale, min: None, halves: None, half_mins: None }
     }
 }
 
@@ -74,6 +99,7 @@ macro_rules! quantized {
     ($ty:ident, bytes to $largest:literal less $offset:literal,
      weights($($weights_parameter:pat),*) $weights:block
      scales($($scales_parameter:pat),*) $scales:block) => {
+        #[allow(clippy::upper_case_acronyms)]
         pub(crate) struct $ty;
 
         impl Quantized for $ty {
@@ -95,48 +121,10 @@ macro_rules! quantized {
     };
 }
 
-quantized! { Q8_0, bytes to 255 less 128,
-    weights(blocks, _, word) { blocks.word(word) ^ L::splat(0x8080_8080) }
-    scales(blocks, _) { Scales::of(blocks.odd_f16()) }
-}
+mod coded;
+mod linear;
 
-quantized! { Q4K, bytes to 15 less 0,
-    weights(blocks, group, word) { blocks.word(4 + group / 2 * 8 + word).byte_bits(group % 2 * 4, 4) }
-    scales(blocks, group) { packed_scales(blocks, group) }
-}
-
-quantized! { Q5K, bytes to 31 less 0,
-    weights(blocks, group, word) {
-        let low = blocks.word(12 + group / 2 * 8 + word).byte_bits(group % 2 * 4, 4);
-        low | blocks.word(4 + word).byte_bits(group, 1) << 4
-    }
-    scales(blocks, group) { packed_scales(blocks, group) }
-}
-
-quantized! { Q6K, bytes to 63 less 32,
-    weights(blocks, group, word) {
-        let (half, quarter) = (group / 4, group % 4);
-        let low = blocks.word(half * 16 + quarter % 2 * 8 + word).byte_bits(quarter / 2 * 4, 4);
-        low | blocks.word(32 + half * 8 + word).byte_bits(quarter * 2, 2) << 4
-    }
-    scales(blocks, group) {
-        let halves = [blocks.signed_byte(192 + 2 * group), blocks.signed_byte(193 + 2 * group)];
-        Scales { halves: Some(halves), ..Scales::of(blocks.odd_f16()) }
-    }
-}
-
-/// The first four words of Q4_K and Q5_K.
-#[inline(always)]
-fn packed_scales<L: Lanes>(blocks: Blocks<L>, group: usize) -> Scales<L> {
-    let [mut scales, mut mins] = [blocks.word(1), blocks.word(2)];
-    if group >= 4 {
-        scales = blocks.word(3).byte_bits(0, 4) | scales.byte_bits(6, 2) << 4;
-        mins = blocks.word(3).byte_bits(4, 4) | mins.byte_bits(6, 2) << 4;
-    }
-    let (d, minus_dmin) = (blocks.word(0).low_f16(), (blocks.word(0) >> 16 ^ L::splat(0x8000)).low_f16());
-    let min = minus_dmin * mins.bits(group % 4 * 8, 6).to_floats();
-    Scales { min: Some(min), ..Scales::of(d * scales.bits(group % 4 * 8, 6).to_floats()) }
-}
+pub(crate) use {coded::*, linear::*};
 
 macro_rules! floats {
     ($($ty:ident($words:ident, $index:ident) = $value:expr;)*) => {$(
