@@ -170,8 +170,6 @@ impl Synthetic {
             add(name("ffn_gate_exps"), &[experts, expert_width, hidden], matrix(Q4K));
             add(name("ffn_up_exps"), &[experts, expert_width, hidden], matrix(Q4K));
             add(name("ffn_down_exps"), &[experts, hidden, expert_width], matrix(finer));
-            // A layer has 7 matrices; the extra step keeps a matrix's type from repeating in every layer.
-            matrix(Q4K);
         }
         add("output_norm".into(), &[hidden], Weights::OutputNorm);
         if is_qwen {
