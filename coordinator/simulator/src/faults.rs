@@ -9,6 +9,8 @@ use crate::world::World;
 
 /// Fewer than the strikes that rightly fail a request.
 const MOST_CRASHES: usize = 2;
+/// A killed process lingers, while its card is torn down.
+const STEPS_TO_DIE: usize = 24;
 
 #[derive(Clone, Copy, Debug)]
 enum Fault {
@@ -51,7 +53,7 @@ impl World<'_> {
         }
         self.note(format_args!("{worker}: {fault:?}"));
         self.faults.injected += 1;
-        self.board.memory.file_is_forbidden = false;
+        self.board.memory.file_is_forbidden &= !self.plan.resident_ram();
         let process = &mut self.processes[worker.index()];
         match fault {
             Dies => (process.runs, process.is_doomed) = (false, true),
@@ -82,7 +84,8 @@ impl World<'_> {
     pub fn supervise(&mut self, worker: WorkerId) -> Checked {
         match self.processes[worker.index()].phase {
             Phase::Serving => self.lose(worker),
-            Phase::Lost => self.reap(worker),
+            Phase::Lost if self.random.one_in(STEPS_TO_DIE) => self.reap(worker),
+            Phase::Lost => Ok(()),
             Phase::Starting | Phase::LeftOut => self.start(worker),
         }
     }

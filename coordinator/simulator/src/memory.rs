@@ -22,7 +22,7 @@ pub struct Memory {
     tiers: Vec<Vec<Content>>,
     /// For each expert: its stage, and its size.
     experts: Vec<(usize, usize)>,
-    /// Loading is over, all experts fit, and there has been no fault.
+    /// Loading is over, and the store is whole, or else all experts fit and there has been no fault.
     pub file_is_forbidden: bool,
 }
 

@@ -90,7 +90,9 @@ impl Stage {
 
     /// The copies that the router is waiting for, as (tier, round).
     pub fn awaited(&self, board: &Board) -> impl Iterator<Item = (WorkerId, u32)> {
-        let waits = |pass: &&Pass| pass.window.wait_for_copies && !pass.is_routed();
+        let waits = |pass: &&Pass| {
+            pass.window.wait_for_copies && !pass.is_routed() && !board.is_aborted(self.index, pass.window.id)
+        };
         let routed = self.pass.iter().filter(waits).flat_map(|pass| self.routed(pass));
         routed.filter_map(|(expert, _)| self.pending(expert, board))
     }

@@ -13,7 +13,7 @@ pub enum Violation {
     WrongContent { expert: u32, place: Place, found: Content },
     #[error("{0:?} is outside its tier, or has two writers")]
     BadDestination(Place),
-    #[error("expert {0} was read from the file, with no fault and room for all")]
+    #[error("expert {0} was read from the file, though it should have a place")]
     FileRead(u32),
     #[error("window {window}: {rule}")]
     Window { window: u64, rule: &'static str },

@@ -54,7 +54,7 @@ pub struct World<'a> {
     pub clients: Clients,
     /// Print every event and action.
     pub is_verbose: bool,
-    plan: Plan,
+    pub plan: Plan,
     now_ns: u64,
 }
 
@@ -189,8 +189,8 @@ impl<'a> World<'a> {
                 self.handle(Event::Released { stage, window, helper })
             }
             Actor::Client => {
-                self.board.memory.file_is_forbidden =
-                    self.faults.injected == 0 && self.plan.in_file().places == 0;
+                let all_fit = self.faults.injected == 0 && self.plan.in_file().places == 0;
+                self.board.memory.file_is_forbidden = all_fit || !self.plan.resident_ram();
                 self.clients.submit(&mut self.scheduler);
                 self.carry_out_actions()
             }
@@ -204,8 +204,7 @@ impl<'a> World<'a> {
         // On a card, a kernel that waits for a copy which is not yet queued can keep it from starting.
         let stage = self.processes[WorkerId::Stage(index).index()].stage.iter();
         stage.flat_map(|stage| stage.awaited(&self.board)).try_for_each(|(tier, round)| {
-            let process = &self.processes[tier.index()];
-            let was_sent = self.faults.injected > 0 || process.copier.last_round() >= round;
+            let was_sent = self.processes[tier.index()].copier.last_round() >= round;
             round_rule(was_sent, tier, "a window waits for it before it is sent")
         })
     }

@@ -66,3 +66,15 @@ fn loading_goes_on_after_the_cpu_worker_is_replaced() {
     assert!(rig.residency.is_loaded());
     assert_eq!(rig.in_slots(8), [0, 4]);
 }
+
+#[test]
+fn a_new_card_is_filled_only_after_the_windows_that_knew_the_old_one() {
+    let mut rig = Rig::loaded(&Sizing { peer: Some(Budget::Slots(1)), ..sizing(1, 2, 0) }, eager());
+    let window = rig.dispatch();
+    rig.residency.worker_lost(WorkerId::Peer);
+    rig.residency.worker_reaped(WorkerId::Peer);
+    rig.residency.worker_ready(WorkerId::Peer);
+    assert_eq!(rig.rounds(), []);
+    rig.residency.retired(window);
+    assert_eq!(moves(&rig.only_round()), [(0, Place::Ram(0), Place::Peer(0))]);
+}

@@ -27,8 +27,8 @@ struct Card<'a> {
     rounds: VecDeque<(u64, WorkerId, u32)>,
 }
 
-pub fn replay(trace: &Trace, share: f64, policy: Policy) -> Tally {
-    let mut card = Card::new(trace, share, policy);
+pub fn replay(trace: &Trace, share: f64, policy: Policy, resident_ram: bool) -> Tally {
+    let mut card = Card::new(trace, share, policy, resident_ram);
     while !card.residency.is_loaded() {
         card.wait_for_link();
     }
@@ -50,14 +50,14 @@ pub fn replay(trace: &Trace, share: f64, policy: Policy) -> Tally {
 }
 
 impl<'a> Card<'a> {
-    fn new(trace: &'a Trace, share: f64, policy: Policy) -> Self {
+    fn new(trace: &'a Trace, share: f64, policy: Policy, resident_ram: bool) -> Self {
         let plan = Plan::new(&Sizing {
             blob_bytes: vec![PLACE_ALIGN_BYTES; trace.layers],
             experts_per_layer: trace.experts_per_layer,
             stages: vec![StageSizing { layers: 0..trace.layers, budget: Budget::Share(share) }],
             peer: None,
             ram_bytes: u64::MAX,
-            resident_ram: false,
+            resident_ram,
         });
         Self {
             trace,

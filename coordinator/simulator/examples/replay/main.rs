@@ -32,7 +32,8 @@ fn main() -> Result<()> {
     for share in SHARES {
         let cache = share * 100.0;
         let print = |name: &str, tally: Tally| println!("{name:24}{cache:>7}%{}", tally.columns());
-        rows.iter().for_each(|(name, policy)| print(name, card::replay(&trace, share, *policy)));
+        rows.iter().for_each(|(name, policy)| print(name, card::replay(&trace, share, *policy, false)));
+        print("default, --resident-ram", card::replay(&trace, share, default, true));
         let slots = (share * trace.experts() as f64) as usize;
         print("LRU, no delay", ideal::lru(&trace, slots));
         print("Belady, no delay", ideal::belady(&trace, slots));
