@@ -9,6 +9,7 @@ use terrace_proto::{PAGE_TOKENS, WorkerId};
 use terrace_residency::{Budget, Plan, Sizing, StageSizing};
 
 use super::layout::{Layout, Part};
+use super::listing_order;
 use crate::{Bytes, CacheSize, Kv, Machine, Settings};
 
 /// RAM that the store leaves alone: for the processes themselves, for each CUDA context, and a part of
@@ -113,7 +114,9 @@ impl Room {
         }
         let experts = Plan::new(&sizing);
         let describe = |(&worker, part)| self.describe(worker, part, &loaded[&worker], &experts);
-        let summary = layout.parts.iter().rev().map(describe).collect();
+        let mut parts: Vec<_> = layout.parts.iter().collect();
+        parts.sort_by_key(|(worker, _)| listing_order(**worker));
+        let summary = parts.into_iter().map(describe).collect();
         let in_file = experts.in_file();
         let warning = (in_file.places > 0).then(|| {
             format!(

@@ -7,5 +7,12 @@ mod memory;
 pub use layout::{Layout, Opened};
 pub use memory::{MemoryPlan, Room};
 
+use terrace_proto::WorkerId;
+
+/// Sorts workers as people are shown them: the stages in order, then the peer, then the cpu-worker.
+pub fn listing_order(worker: WorkerId) -> impl Ord {
+    (worker == WorkerId::Cpu, worker == WorkerId::Peer, worker)
+}
+
 #[cfg(test)]
 mod tests;

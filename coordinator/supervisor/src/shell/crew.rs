@@ -9,7 +9,7 @@ use terrace_proto::worker::{Command, Loaded, Reserved, command};
 use tokio::sync::mpsc;
 
 use super::{Inbox, Message};
-use crate::plan::Opened;
+use crate::plan::{Opened, listing_order};
 use crate::worker::{Call, News, Sockets, Worker};
 use crate::{Device, Settings};
 
@@ -83,12 +83,10 @@ impl Crew {
         Ok(Self { members, sockets: Sockets::create()?, inbox })
     }
 
-    /// The stages in order, then the peer, then the cpu-worker.
     pub fn ids(&self) -> Vec<WorkerId> {
-        let (mut stages, helpers): (Vec<_>, Vec<_>) =
-            self.members.keys().partition(|id| matches!(id, WorkerId::Stage(_)));
-        stages.extend(helpers.into_iter().rev());
-        stages
+        let mut ids: Vec<_> = self.members.keys().copied().collect();
+        ids.sort_by_key(|&id| listing_order(id));
+        ids
     }
 
     pub fn members(&self) -> impl Iterator<Item = (WorkerId, &Member)> {
