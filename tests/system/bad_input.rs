@@ -122,6 +122,16 @@ fn no_usable_card() {
 }
 
 #[test]
+fn doctor_says_how_to_install_nvrtc_where_it_is_missing() {
+    let sandbox = Sandbox::default();
+    let mut command = sandbox.command("doctor");
+    let mut doctor = sandbox.spawn(&mut command);
+    doctor.wait();
+    let report = doctor.stdout();
+    assert_eq!(report.contains("pip install"), terrace_cuda::nvrtc_version().is_err(), "{report}");
+}
+
+#[test]
 fn a_port_in_use() {
     let (model, taken) = (models::tiny(), TcpListener::bind("127.0.0.1:0").unwrap());
     let address = taken.local_addr().unwrap().to_string();

@@ -87,7 +87,7 @@ fn q4_k_m_on_every_path(device: Device) {
     check_prefill_against_decode(&baseline.server("--expert-cache 25%"), &models::prompt(110, 2), 160);
 }
 
-/// An expert width of 288 leaves a short segment.
+/// In ten layers every type is some expert's matrix. An expert width of 288 leaves a short segment.
 fn every_type_and_head_size(device: Device) {
     let shapes = [
         (Architecture::GraniteMoe, 32, 256, "f32"),
@@ -98,8 +98,8 @@ fn every_type_and_head_size(device: Device) {
         let usual = Synthetic::new(architecture);
         let model = models::synthetic(Synthetic {
             mix: Mix::EveryType,
-            layers: 7,
-            experts: 8,
+            layers: 10,
+            experts: 4,
             experts_used: 2,
             head_size,
             expert_width,
@@ -116,6 +116,28 @@ fn every_type_and_head_size(device: Device) {
 }
 
 crate::on_each_device!(q4_k_m_on_every_path, every_type_and_head_size);
+
+/// Equal bits would prove little if an expert or a piece of attention could not change them.
+#[test]
+fn one_expert_or_one_early_token_changes_the_answer() {
+    let (model, mut prompt) = (models::tiny(), models::prompt(140, 1));
+    let last = |server: &Server, prompt: &[u32]| server.complete(&Completion::new(prompt, 1)).tokens;
+    let server = Server::start(&model, Device::Host, FIXED);
+    let right = last(&server, &prompt);
+
+    let mut bytes = std::fs::read(&model).unwrap();
+    let opened = terrace_model::Model::open(&model).unwrap();
+    let experts = &opened.spec().layers[1].experts;
+    let down = &opened.gguf().mapped(&experts.down)[..experts.layout.down.bytes()];
+    let at = (0..bytes.len()).step_by(32).find(|&at| bytes[at..].starts_with(down)).unwrap();
+    bytes[at..][..down.len()].fill(0);
+    let blanked = models::tiny();
+    std::fs::write(&blanked, bytes).unwrap();
+    assert_ne!(last(&Server::start(&blanked, Device::Host, FIXED), &prompt), right);
+
+    prompt[3] ^= 1;
+    assert_ne!(last(&server, &prompt), right);
+}
 
 #[test]
 fn real_model_briefly_on_host() {
