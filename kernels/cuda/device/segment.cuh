@@ -46,9 +46,13 @@ struct Dots {
     }
 
     // Adds a group's term, from cell i, to a segment's sum.
-    INLINE float step(float sum, int i, const Group& group, float2 scale_and_total) const {
+    INLINE float step(float sum, int i, const Group& group, float2 scale_and_total, const Block& block) const {
         const float dot = W::HALVES ? float(group.halves[0] * low[i] + group.halves[1] * high[i]) : __int_as_float(low[i]) - ROUNDER;
         sum = fmaf(group.scale * scale_and_total.x, dot, sum);
+        if constexpr (W::HALF_MINIMUMS) {
+            const int total = group.half_minimums[0] * block.sums[0] + group.half_minimums[1] * block.sums[1];
+            sum = fmaf(group.minimum * scale_and_total.x, float(total), sum);
+        }
         return W::MINIMUM ? fmaf(group.minimum, scale_and_total.y, sum) : sum;
     }
 };
@@ -86,7 +90,7 @@ struct Held<W, false> {
         float sums[2] = {};
         UNROLL for (int turn = 0; turn < 4; turn++) {
             UNROLL for (int i = 0; i < 4; i++) {
-                if (2 * turn + i % 2 < groups) sums[i / 2] = dots.step(sums[i / 2], i, mine[i % 2][i / 2], scales[i % 2]);
+                if (2 * turn + i % 2 < groups) sums[i / 2] = dots.step(sums[i / 2], i, mine[i % 2][i / 2], scales[i % 2], blocks[clamped(2 * t + i % 2)]);
                 if (turn < 3 && i % 2) sums[i / 2] = __shfl_sync(ALL_LANES, sums[i / 2], turn, 4);
             }
         }
@@ -136,7 +140,8 @@ INLINE void add_group(float (&s)[N][4], const u8* segment, int group, const Stag
         Dots<W> dots;
         dots.add(rows[0].w, rows[1].w, {column.q[t], column.q[4 + t]});
         UNROLL for (int i = 0; i < 4; i++) {
-            s[n][i] = dots.step(s[n][i], i, rows[i / 2], *(const float2*)&staged[8 * n + 2 * t + i % 2].blocks[group].scale);
+            const Block& block = staged[8 * n + 2 * t + i % 2].blocks[group];
+            s[n][i] = dots.step(s[n][i], i, rows[i / 2], *(const float2*)&block.scale, block);
         }
     }
 }

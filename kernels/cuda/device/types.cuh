@@ -7,18 +7,16 @@ struct Row {
     // 0 or 1, known when compiling.
     int odd;
 
-    INLINE u32 word(int index) const {
-        u32 even_row, odd_row;
-        asm("ld.global.v2.u32 {%0,%1}, [%2];" : "=r"(even_row), "=r"(odd_row) : "l"(block + 8 * (lane() / 4) + 64 * index));
-        return odd ? odd_row : even_row;
+    template <class T>
+    INLINE T both(int words) const {
+        __builtin_assume(__isGlobal(block));
+        return ((const T*)(block + 64 * words))[lane() / 4];
     }
 
+    INLINE u32 word(int index) const { return both<u64>(index) >> 32 * odd; }
+
     // The 2-byte piece behind `words` words, in the low 16 bits.
-    INLINE u32 piece(int words) const {
-        u32 both;
-        asm("ld.global.u32 %0, [%1];" : "=r"(both) : "l"(block + 4 * (lane() / 4) + 64 * words));
-        return both >> 16 * odd;
-    }
+    INLINE u32 piece(int words) const { return both<u32>(words) >> 16 * odd; }
 };
 
 // What lane t of a row needs of a 32-value group.
@@ -29,11 +27,13 @@ struct Group {
     float minimum;
     // The integer scales of the two halves.
     int halves[2];
+    // The same for the minimum.
+    int half_minimums[2];
 };
 
 // Each quantized type sets VALUES and BYTES, of a block, and `decode(row, group in the block, t)`.
 struct Quantized {
-    static constexpr bool FLOAT = false, MINIMUM = false, HALVES = false;
+    static constexpr bool FLOAT = false, MINIMUM = false, HALVES = false, HALF_MINIMUMS = false;
 };
 
 // Exact, and cheaper than a conversion.

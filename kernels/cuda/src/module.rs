@@ -20,7 +20,15 @@ macro_rules! sources {
     };
 }
 
-const PRODUCTS: &str = sources!("common.cuh", "mma.cuh", "types.cuh", "segment.cuh", "product.cu");
+const PRODUCTS: &str = sources!(
+    "common.cuh",
+    "mma.cuh",
+    "types.cuh",
+    "linear_types.cuh",
+    "coded_types.cuh",
+    "segment.cuh",
+    "product.cu"
+);
 const LAYERS: &str =
     sources!("common.cuh", "mma.cuh", "attention.cu", "route.cu", "residual.cu", "window.cu");
 

@@ -1,6 +1,6 @@
 //! Matrix products. Each kind that a model has is its own program, with its width and types compiled in.
 
-use terrace_scalar::{ExpertLayout, Formats, SEGMENT_VALUES, Shape, TILE_ROWS, TensorType};
+use terrace_scalar::{ExpertLayout, Formats, SEGMENT_VALUES, Shape, TILE_ROWS, TensorType, codebooks};
 
 use crate::args::{ExpertArgs, NARROW_TOKENS, ProjectArgs, WIDE_TILES, WIDE_TOKENS, Weights};
 use crate::launch::launch;
@@ -103,7 +103,7 @@ impl Product {
     pub(crate) fn definitions(&self) -> Vec<(&'static str, String)> {
         let (tiles, warps) = self.block(Form::Narrow);
         let types: Vec<_> = self.types.iter().map(|ty| format!("TYPE({}, {})", ty.id(), ty.name())).collect();
-        vec![
+        let mut definitions = vec![
             ("STEP", self.step.names().0.into()),
             ("ARGS", self.step.names().1.into()),
             ("COLS", self.cols.to_string()),
@@ -113,8 +113,18 @@ impl Product {
             ("NARROW_TILES", tiles.to_string()),
             ("NARROW_WARPS", warps.to_string()),
             ("NARROW_BLOCKS", if self.has_wide() { (32 / warps).min(16) } else { 1 }.to_string()),
-        ]
+        ];
+        if self.types.iter().any(|&ty| codebooks::are_used_by(ty)) {
+            let declare =
+                |(name, words)| format!("__device__ const u32 {name}_CODEBOOK[] = {{{}}};", list(words));
+            definitions.push(("CODEBOOKS", codebooks::ALL.map(declare).concat()));
+        }
+        definitions
     }
+}
+
+fn list(words: &[u32]) -> String {
+    words.iter().map(|word| format!("{word}u")).collect::<Vec<_>>().join(",")
 }
 
 impl Kernels {
