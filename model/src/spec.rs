@@ -1,15 +1,16 @@
 //! A model in the terms that every device runs. Architectures differ only in how they fill these in.
 //!
 //! ```text
-//! x = embedding[token] * embedding_scale
-//! for each layer:
-//!     x += residual_scale * mixer(rms_norm(x) * mixer_norm)
-//!     x += residual_scale * moe(rms_norm(x) * moe_norm)
-//! logits = output * (rms_norm(x) * output_norm) / logit_divisor
+//! x = embedding[token] * embedding_scale, in each stream
+//! for each main layer:
+//!     x += ngrams(x), if it has them
+//!     x += residual_scale * injection * mixer(mixer_reader(x))
+//!     x += residual_scale * injection * moe(moe_reader(x))
+//! logits = output * output_reader(x) / logit_divisor
 //! ```
 //!
 //! `moe` takes the `experts_used` largest of the router's outputs, and weights those experts by the
-//! softmax over the chosen outputs.
+//! softmax over the chosen outputs. It adds the shared expert, if there is one.
 
 use terrace_scalar::{ExpertLayout, Pairing};
 
@@ -33,26 +34,55 @@ pub struct Spec {
     pub heads: usize,
     pub kv_heads: usize,
     pub head_size: usize,
+    /// Each query head is followed by as many values, whose sigmoids multiply its result.
+    pub gated_attention: bool,
+    /// Rows of `hidden` in a token's residual.
+    pub streams: usize,
+    pub delta_net: Option<DeltaNetShape>,
+    pub indexer: Option<IndexerShape>,
     pub embedding: Tensor,
-    pub output_norm: Tensor,
+    pub output_reader: Reader,
     /// The embedding itself, where the two are tied.
     pub output: Tensor,
+    /// With a `draft`, the last is its layer and no part of the main pass.
     pub layers: Vec<Layer>,
+    pub draft: Option<Draft>,
 }
 
 #[derive(Clone, Debug)]
 pub struct Layer {
-    pub mixer_norm: Tensor,
+    pub ngrams: Option<Ngrams>,
+    pub mixer_reader: Reader,
     pub mixer: Mixer,
-    pub moe_norm: Tensor,
+    pub moe_reader: Reader,
     pub router: Tensor,
     pub experts: Experts,
+    pub shared: Option<SharedExpert>,
+}
+
+/// How a block reads the residual. With one stream it is n = rms_norm(x) * norm, and the injection is 1.
+#[derive(Clone, Debug)]
+pub struct Reader {
+    /// `streams * hidden` values: each stream is normalized by itself.
+    pub norm: Tensor,
+    pub hyper: Option<HyperConnection>,
+}
+
+/// With [low | y] = down * n, the block's input is the mean over the streams of
+/// sigmoid(up * silu(low / streams)) * n, and the injection is 2 * sigmoid(y / streams).
+#[derive(Clone, Debug)]
+pub struct HyperConnection {
+    /// Their rows, end to end, give [low | y]. A head has no y.
+    pub down: Vec<Tensor>,
+    pub up: Tensor,
 }
 
 /// The part of a layer that looks at earlier tokens.
 #[derive(Clone, Debug)]
+#[allow(clippy::large_enum_variant)]
 pub enum Mixer {
     Attention(Attention),
+    DeltaNet(DeltaNet),
 }
 
 #[derive(Clone, Debug)]
@@ -67,6 +97,111 @@ pub struct Attention {
     /// Multiplies the scores before the softmax.
     pub scale: f32,
     pub rope: Rope,
+    pub indexer: Option<Indexer>,
+}
+
+/// Limits each query to the blocks of earlier tokens that score highest.
+#[derive(Clone, Debug)]
+pub struct Indexer {
+    pub q: Tensor,
+    pub k: Tensor,
+    pub q_norm: Tensor,
+    pub k_norm: Tensor,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct IndexerShape {
+    pub heads: usize,
+    /// 32, 64 or 128.
+    pub head_size: usize,
+    /// Divides a KV page.
+    pub block_tokens: usize,
+    /// How many complete blocks a query sees.
+    pub blocks: usize,
+}
+
+/// ```text
+/// [q | k | v] = silu(causal convolution of each channel)
+/// q = q / sqrt(sum(q^2) + 1e-6) / sqrt(head_size), k = k / sqrt(sum(k^2) + 1e-6), for each key head
+/// for value head h, with key head h % key_heads and the state S[key][value]:
+///     S *= exp(decay[h] * softplus(alpha[h] + step_bias[h]))
+///     S += outer(k, (v - k S) * sigmoid(beta[h]))
+///     result = rms_norm(q S) * norm * (silu or sigmoid)(gate)
+/// ```
+#[derive(Clone, Debug)]
+pub struct DeltaNet {
+    /// Their rows, end to end, give [q | k | v | gate | beta | alpha]. Files merge them in several ways.
+    pub inputs: Vec<Tensor>,
+    /// `taps` for each channel, the oldest token's first.
+    pub convolution: Tensor,
+    pub decay: Tensor,
+    pub step_bias: Tensor,
+    pub norm: Tensor,
+    pub output: Tensor,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct DeltaNetShape {
+    pub key_heads: usize,
+    pub value_heads: usize,
+    /// Of keys and values alike: 32, 64 or 128.
+    pub head_size: usize,
+    pub taps: usize,
+    /// Otherwise the gate is SiLU.
+    pub sigmoid_gate: bool,
+}
+
+impl DeltaNetShape {
+    /// Those that are convolved.
+    pub fn channels(self) -> usize {
+        (2 * self.key_heads + self.value_heads) * self.head_size
+    }
+
+    /// One layer's state: the matrices, and the convolution's last inputs.
+    pub fn state_floats(self) -> usize {
+        self.value_heads * self.head_size * self.head_size + (self.taps - 1) * self.channels()
+    }
+}
+
+/// With e the rows of the n-gram table that `Model::ngram_rows` finds for a token, and for each stream:
+///
+/// ```text
+/// g = (key_norm(key * e) . query_norm(x)) / sqrt(hidden)
+/// u = sigmoid(sign(g) * sqrt(max(|g|, 1e-6))) * (value * e)
+/// ngrams(x) = u + silu(dilated causal convolution of convolution_norm(u))
+/// ```
+#[derive(Clone, Debug)]
+pub struct Ngrams {
+    pub key: Tensor,
+    pub value: Tensor,
+    pub key_norm: Tensor,
+    pub query_norm: Tensor,
+    pub convolution_norm: Tensor,
+    /// `taps` for each of the residual's values, the oldest token's first.
+    pub convolution: Tensor,
+    pub taps: usize,
+    pub dilation: usize,
+}
+
+/// An expert that every token uses, weighted by sigmoid(weight * input).
+#[derive(Clone, Debug)]
+pub struct SharedExpert {
+    /// Stacks of one.
+    pub expert: Experts,
+    /// One row.
+    pub weight: Tensor,
+}
+
+/// Multi-token prediction: from a token's final residual and the token after it, the last of the layers
+/// guesses the token after that. Each of its streams starts as
+/// join * [embedding_norm(embedding) | hidden_norm(x)], where a model of one stream takes x after its
+/// `output_reader`.
+#[derive(Clone, Debug)]
+pub struct Draft {
+    pub embedding_norm: Tensor,
+    pub hidden_norm: Tensor,
+    pub join: Tensor,
+    pub output_reader: Reader,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -143,7 +143,7 @@ impl Board {
         (0..2).flat_map(|window| self.mailboxes(stage, window)).for_each(|mailbox| mailbox.close());
     }
 
-    /// Where `stage` leaves a window's residual for the next stage: `window_tokens` rows of `hidden`.
+    /// Where `stage` leaves a window's residual for the next stage: `window_tokens * streams` rows of `hidden`.
     pub fn residual(&self, stage: usize, window: u64) -> *mut f32 {
         self.bulk.as_ptr().wrapping_add(self.layout.residuals[stage][parity(window)]).cast()
     }

@@ -15,9 +15,11 @@ pub struct Geometry {
     pub stages: usize,
     /// 0 or 1.
     pub peers: usize,
-    /// Of the whole model.
+    /// Of the whole model, a draft layer included.
     pub layers: usize,
     pub hidden: usize,
+    /// Rows of `hidden` in a token's residual.
+    pub streams: usize,
     pub vocab: usize,
     /// In a layer.
     pub experts: usize,
@@ -132,7 +134,7 @@ impl Layout {
         };
         let mailboxes = (0..g.stages).map(|_| [parity(), parity()]).collect();
         let mut both = |bytes| [bulk.take(bytes), bulk.take(bytes)];
-        let residuals = (1..g.stages).map(|_| both(4 * g.window_tokens * g.hidden)).collect();
+        let residuals = (1..g.stages).map(|_| both(4 * g.window_tokens * g.streams * g.hidden)).collect();
         let logits = both(4 * g.output_rows * g.vocab);
         let control_bytes = control.0.next_multiple_of(4096);
         Self { workers, mailboxes, residuals, logits, control_bytes, bulk_bytes: bulk.0 }
