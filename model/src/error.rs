@@ -1,5 +1,6 @@
 //! Why a model cannot be used. Each message is one line that names the file and the cause.
 
+use std::fmt::Debug;
 use std::io;
 use std::path::{Path, PathBuf};
 
@@ -53,6 +54,14 @@ pub enum Problem {
     WrongShape { tensor: String, found: Vec<usize>, expected: Vec<usize> },
     #[error("{what} is {found}, but must be {allowed}")]
     Unsupported { what: String, found: String, allowed: String },
+    #[error("the file has no draft layer (no nextn tensors)")]
+    NoDraft,
+    #[error("the file holds a draft layer alone: give it to --mtp, beside its model")]
+    DraftAlone,
+    #[error("this draft layer is another model's: {what} is {found} here, and {expected} in the model")]
+    DraftMismatch { what: String, found: String, expected: String },
+    #[error("the file system refuses direct reads of the n-gram table ({0}): leave out --ple-io direct")]
+    NoDirectReads(io::Error),
     #[error("token {token} is outside the vocabulary of {vocab}")]
     TokenOutOfRange { token: u32, vocab: usize },
 }
@@ -60,6 +69,14 @@ pub enum Problem {
 impl Problem {
     pub(crate) fn unsupported(what: impl ToString, found: impl ToString, allowed: impl ToString) -> Self {
         Self::Unsupported { what: what.to_string(), found: found.to_string(), allowed: allowed.to_string() }
+    }
+
+    pub(crate) fn draft_mismatch(what: &str, found: impl Debug, expected: impl Debug) -> Self {
+        Self::DraftMismatch {
+            what: what.to_owned(),
+            found: format!("{found:?}"),
+            expected: format!("{expected:?}"),
+        }
     }
 
     pub(crate) fn at(self, path: &Path) -> Error {

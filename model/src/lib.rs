@@ -3,12 +3,15 @@
 
 mod architecture;
 mod error;
+mod footprint;
 pub mod gguf;
 mod model;
+mod ngrams;
 mod spec;
 pub mod synthetic;
 
 pub use error::{Error, Problem, Result};
 pub use gguf::{Gguf, Tensor};
-pub use model::Model;
-pub use spec::{Attention, Experts, Layer, Mixer, Rope, Spec};
+pub use model::{Model, Options};
+pub use ngrams::NgramTable;
+pub use spec::*;

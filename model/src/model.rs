@@ -2,11 +2,12 @@
 
 use std::cell::RefCell;
 use std::ops::Range;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use terrace_scalar::{Shape, TILE_ROWS, dequantize, tile};
 
-use crate::{Gguf, Problem, Result, Spec, Tensor, architecture};
+use crate::ngrams::NgramReader;
+use crate::{Experts, Gguf, Problem, Result, Spec, Tensor, architecture};
 
 /// Small enough to stay in a core's cache between the read and the tiling.
 const READ_BYTES: usize = 256 << 10;
@@ -16,20 +17,44 @@ thread_local! {
     static READ_BUFFER: RefCell<Vec<u8>> = const { RefCell::new(Vec::new()) };
 }
 
+#[derive(Clone, Debug, Default)]
+pub struct Options {
+    /// The file with the draft layer, which may be the model's own.
+    pub mtp: Option<PathBuf>,
+    /// Read the n-gram table past the page cache.
+    pub direct_ngrams: bool,
+}
+
 /// Weights are copied out of the page cache and never mapped in bulk, so that a process's resident set
 /// holds only what it keeps. Any number of threads may read at once.
 #[derive(Debug)]
 pub struct Model {
     gguf: Gguf,
     spec: Spec,
+    ngrams: Option<NgramReader>,
 }
 
 impl Model {
-    /// Reads the header only. It fails unless the kernels can run every tensor.
+    /// Reads the header only, and leaves out any draft layer. It fails unless the kernels can run every tensor.
     pub fn open(path: &Path) -> Result<Self> {
+        Self::open_with(path, &Options::default())
+    }
+
+    pub fn open_with(path: &Path, options: &Options) -> Result<Self> {
         let gguf = Gguf::open(path)?;
-        let spec = architecture::describe(&gguf)?;
-        Ok(Self { gguf, spec })
+        let mut spec = architecture::describe(&gguf)?;
+        match &options.mtp {
+            Some(mtp) if mtp == path => architecture::add_draft(&gguf, &mut spec)?,
+            Some(mtp) => architecture::add_draft(&Gguf::open(mtp)?, &mut spec)?,
+            None => {}
+        }
+        let ngrams = spec.ngrams().map(|ngrams| NgramReader::new(&ngrams.table, options.direct_ngrams));
+        Ok(Self { ngrams: ngrams.transpose()?, gguf, spec })
+    }
+
+    /// Whether the model's own path will do for `Options::mtp`.
+    pub fn has_own_draft(&self) -> bool {
+        architecture::has_draft(&self.gguf)
     }
 
     pub fn gguf(&self) -> &Gguf {
@@ -49,7 +74,7 @@ impl Model {
         let routers = spec
             .layers
             .iter()
-            .flat_map(|layer| self.gguf.mapped(&layer.router).iter().take(FINGERPRINT_BYTES_PER_LAYER));
+            .flat_map(|layer| layer.router.mapped().iter().take(FINGERPRINT_BYTES_PER_LAYER));
         let bytes = spec.architecture.as_bytes().iter().chain(counts.as_flattened()).chain(routers);
         bytes
             .fold(0xcbf2_9ce4_8422_2325, |hash, &byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3))
@@ -57,9 +82,7 @@ impl Model {
 
     /// A small tensor, such as a norm's weights, as f32.
     pub fn floats(&self, tensor: &Tensor) -> Vec<f32> {
-        let mut values = vec![0.0; tensor.shape.rows * tensor.shape.cols];
-        dequantize(tensor.shape.ty, self.gguf.mapped(tensor), &mut values);
-        values
+        tensor.floats()
     }
 
     /// Fills the first `tiles.len() * tensor.shape.tile_bytes()` of `out` with those tiles.
@@ -70,13 +93,22 @@ impl Model {
 
     /// Fills the first `layout.bytes` of `blob` with an expert's blob, its padding zeroed.
     pub fn read_expert(&self, layer: usize, expert: usize, blob: &mut [u8]) -> Result<()> {
-        let experts = &self.spec.layers[layer].experts;
-        let (layout, stacks) = (experts.layout, [&experts.gate, &experts.up, &experts.down]);
+        self.read_blob(&self.spec.layers[layer].experts, expert, blob)
+    }
+
+    /// Like [`read_expert`](Self::read_expert), for any stack, such as a shared expert's.
+    pub fn read_blob(&self, experts: &Experts, expert: usize, blob: &mut [u8]) -> Result<()> {
+        let Experts { layout, gate, up, down } = experts;
+        let merged = usize::from(gate == up);
+        let gate_index = expert * (1 + merged);
+        let stacks = [(gate, gate_index), (up, gate_index + merged), (down, expert)];
         let mut rest = &mut blob[..layout.bytes];
-        for ((stack, shape), offset) in stacks.into_iter().zip(layout.shapes()).zip(layout.offsets).rev() {
+        for (((stack, index), shape), offset) in
+            stacks.into_iter().zip(layout.shapes()).zip(layout.offsets).rev()
+        {
             let room;
             (rest, room) = rest.split_at_mut(offset);
-            self.tile_rows(stack, expert * shape.rows..(expert + 1) * shape.rows, room)?;
+            self.tile_rows(stack, index * shape.rows..(index + 1) * shape.rows, room)?;
             room[shape.tiled_bytes()..].fill(0);
         }
         Ok(())
@@ -93,6 +125,12 @@ impl Model {
         Ok(())
     }
 
+    /// Fills `out` with `Spec::ngram_width` values for each token. `history` has the tokens just before
+    /// them: `Spec::history_tokens` or more, or all that there are.
+    pub fn ngram_rows(&self, history: &[u32], tokens: &[u32], out: &mut [f32]) -> Result<()> {
+        self.ngrams.as_ref().map_or(Ok(()), |reader| reader.read(history, tokens, out))
+    }
+
     fn tile_rows(&self, tensor: &Tensor, rows: Range<usize>, out: &mut [u8]) -> Result<()> {
         let rows_per_read = (READ_BYTES / tensor.shape.tile_bytes()).max(1) * TILE_ROWS;
         for first in rows.clone().step_by(rows_per_read) {
@@ -107,7 +145,7 @@ impl Model {
         READ_BUFFER.with_borrow_mut(|buffer| {
             let bytes = count * tensor.shape.row_bytes();
             buffer.resize(buffer.len().max(bytes), 0);
-            self.gguf.read_rows(tensor, first, &mut buffer[..bytes])?;
+            tensor.read_rows(first, &mut buffer[..bytes])?;
             take(&buffer[..bytes]);
             Ok(())
         })

@@ -14,7 +14,7 @@
 
 use terrace_scalar::{ExpertLayout, Pairing};
 
-use crate::Tensor;
+use crate::{NgramTable, Tensor};
 
 #[derive(Clone, Debug)]
 pub struct Spec {
@@ -172,6 +172,7 @@ impl DeltaNetShape {
 /// ```
 #[derive(Clone, Debug)]
 pub struct Ngrams {
+    pub table: NgramTable,
     pub key: Tensor,
     pub value: Tensor,
     pub key_norm: Tensor,
@@ -212,37 +213,14 @@ pub struct Rope {
     pub base: f32,
 }
 
-/// A layer's routed experts. Each tensor stacks the matrices of all experts.
+/// A layer's routed experts. Each tensor stacks the matrices of all experts. Where a file merges `gate`
+/// and `up`, they are the same tensor, in which each expert's up follows its gate.
 #[derive(Clone, Debug)]
 pub struct Experts {
     pub layout: ExpertLayout,
     pub gate: Tensor,
     pub up: Tensor,
     pub down: Tensor,
-}
-
-impl Layer {
-    /// The layer's norm weights, which devices hold as f32.
-    pub fn trunk_norms(&self) -> Vec<&Tensor> {
-        let Mixer::Attention(attention) = &self.mixer;
-        [&self.mixer_norm, &self.moe_norm]
-            .into_iter()
-            .chain(&attention.q_norm)
-            .chain(&attention.k_norm)
-            .collect()
-    }
-
-    /// The layer's matrices other than its experts, which devices hold tiled.
-    pub fn trunk_matrices(&self) -> Vec<&Tensor> {
-        let Mixer::Attention(attention) = &self.mixer;
-        vec![&attention.q, &attention.k, &attention.v, &attention.output, &self.router]
-    }
-
-    /// What the layer takes on a device, without its experts and its KV cache.
-    pub fn trunk_bytes(&self) -> usize {
-        let norms = self.trunk_norms().into_iter().map(|norm| norm.shape.cols * size_of::<f32>());
-        norms.chain(self.trunk_matrices().into_iter().map(|matrix| matrix.shape.tiled_bytes())).sum()
-    }
 }
 
 impl Rope {

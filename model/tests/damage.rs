@@ -19,7 +19,7 @@ fn read_everything(model: &Model) {
     model.fingerprint();
     model.embed(spec.vocab as u32 - 1, &mut vec![0.0; spec.hidden]).unwrap();
     for (index, layer) in spec.layers.iter().enumerate() {
-        layer.trunk_norms().into_iter().for_each(|norm| drop(model.floats(norm)));
+        layer.trunk_floats().into_iter().for_each(|norm| drop(model.floats(norm)));
         for matrix in layer.trunk_matrices() {
             model
                 .read_tiled(matrix, 0..matrix.shape.tiles(), &mut vec![0; matrix.shape.tiled_bytes()])

@@ -19,7 +19,7 @@ fn reference(architecture: &str) -> Model {
 fn granitemoe_has_its_multipliers_and_a_tied_head() {
     let model = reference("granitemoe");
     let spec = model.spec();
-    let Mixer::Attention(attention) = &spec.layers[2].mixer;
+    let Mixer::Attention(attention) = &spec.layers[2].mixer else { panic!("no attention") };
     assert_eq!((spec.hidden, spec.head_size, spec.experts, spec.experts_used), (128, 32, 12, 3));
     assert_eq!(
         (spec.embedding_scale, attention.scale, spec.residual_scale, spec.logit_divisor),
@@ -35,7 +35,7 @@ fn granitemoe_has_its_multipliers_and_a_tied_head() {
 fn qwen3moe_has_its_own_head_size_and_norms() {
     let model = reference("qwen3moe");
     let spec = model.spec();
-    let Mixer::Attention(attention) = &spec.layers[2].mixer;
+    let Mixer::Attention(attention) = &spec.layers[2].mixer else { panic!("no attention") };
     assert_eq!((spec.heads, spec.kv_heads, spec.head_size, attention.scale), (4, 2, 64, 0.125));
     assert_eq!(attention.rope, Rope { rotary: 64, pairing: Pairing::Halves, base: 50_000.0 });
     assert_eq!(attention.k_norm.as_ref().unwrap().name, "blk.2.attn_k_norm.weight");

@@ -23,7 +23,7 @@ fn any_range_of_tiles_is_that_part_of_the_whole() {
     for matrix in spec.layers.iter().flat_map(|layer| layer.trunk_matrices()).chain([&spec.output]) {
         let (tiles, tile_bytes) = (matrix.shape.tiles(), matrix.shape.tile_bytes());
         let mut whole = vec![0; matrix.shape.tiled_bytes()];
-        tile(matrix.shape, model.gguf().mapped(matrix), &mut whole);
+        tile(matrix.shape, matrix.mapped(), &mut whole);
         for range in [0..tiles, 0..1, tiles / 2..tiles, tiles..tiles] {
             let mut part = vec![0xff; range.len() * tile_bytes];
             model.read_tiled(matrix, range.clone(), &mut part).unwrap();
@@ -43,7 +43,7 @@ fn an_expert_is_its_three_matrices_tiled() {
         let (experts, count) = (&layer.experts, model.spec().experts);
         for expert in 0..count {
             let matrices = [&experts.gate, &experts.up, &experts.down].map(|stack| {
-                model.gguf().mapped(stack).chunks(stack.shape.bytes() / count).nth(expert).unwrap()
+                stack.mapped().chunks(stack.shape.bytes() / count).nth(expert).unwrap()
             });
             // What lies past the blob stays as it was.
             let [mut expected, mut blob] = [(); 2].map(|()| vec![0xff; experts.layout.bytes + 8]);

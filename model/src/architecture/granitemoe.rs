@@ -3,7 +3,7 @@
 use terrace_scalar::Pairing;
 
 use super::Loader;
-use crate::{Attention, Mixer, Problem, Result, Spec};
+use crate::{Attention, Problem, Result, Spec};
 
 pub(super) fn describe(model: &Loader) -> Result<Spec> {
     // In this family the key is a switch that turns the rotary embedding off.
@@ -11,11 +11,11 @@ pub(super) fn describe(model: &Loader) -> Result<Spec> {
         return Err(model.error(Problem::unsupported("rope.scaling.finetuned", false, true)));
     }
     let expert_width = model.size("feed_forward_length")?;
-    let spec = model.spec(|layer| {
+    let spec = model.spec(model.norm_reader("output_norm")?, |layer| {
         // Converters reorder the rows of Q and K so that a rotated pair is adjacent.
-        let attention = layer.attention(Pairing::Adjacent)?;
+        let attention = layer.attention(Pairing::Adjacent, false)?;
         let scale = model.factor_or("attention.scale", attention.scale)?;
-        layer.with_experts(Mixer::Attention(Attention { scale, ..attention }), expert_width)
+        layer.plain(Attention { scale, ..attention }, expert_width)
     })?;
     Ok(Spec {
         embedding_scale: model.factor_or("embedding_scale", 1.0)?,

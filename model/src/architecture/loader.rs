@@ -2,25 +2,28 @@
 
 use std::cell::RefCell;
 use std::collections::HashSet;
+use std::fmt::Debug;
+use std::ops::RangeInclusive;
 
-use terrace_scalar::{ExpertLayout, GROUP_VALUES, Pairing, Shape};
+use terrace_scalar::{GROUP_VALUES, Pairing};
 
+use super::LayerLoader;
 use crate::gguf::FromValue;
-use crate::{Attention, Error, Experts, Gguf, Layer, Mixer, Problem, Result, Rope, Spec, Tensor};
+use crate::{Error, Gguf, Layer, Problem, Reader, Result, Rope, Spec, Tensor};
 
 const MAX_EXPERTS: usize = 1024;
 const MAX_EXPERTS_USED: usize = 16;
 const HEAD_SIZES: [usize; 4] = [32, 64, 128, 256];
 
 pub(super) struct Loader<'a> {
-    gguf: &'a Gguf,
+    pub gguf: &'a Gguf,
     architecture: &'a str,
     used: RefCell<HashSet<String>>,
-    hidden: usize,
-    heads: usize,
-    kv_heads: usize,
+    pub hidden: usize,
+    pub heads: usize,
+    pub kv_heads: usize,
     pub head_size: usize,
-    experts: usize,
+    pub experts: usize,
 }
 
 impl<'a> Loader<'a> {
@@ -37,12 +40,7 @@ impl<'a> Loader<'a> {
         keys.check_width("the hidden size", hidden)?;
         let divides = heads.is_multiple_of(kv_heads);
         keys.check(divides, "the number of KV heads", kv_heads, format!("a divisor of the {heads} heads"))?;
-        keys.check(
-            HEAD_SIZES.contains(&head_size),
-            "the head size",
-            head_size,
-            format!("one of {HEAD_SIZES:?}"),
-        )?;
+        keys.check_one_of("the head size", head_size, &HEAD_SIZES)?;
         keys.check(
             value_size == head_size,
             "the head size of V",
@@ -63,11 +61,38 @@ impl<'a> Loader<'a> {
         self.gguf.get(&self.prefixed(key))
     }
 
+    pub(super) fn require<T: FromValue<'a>>(&self, key: &str) -> Result<T> {
+        self.gguf.require(&self.prefixed(key))
+    }
+
     pub(super) fn size(&self, key: &str) -> Result<usize> {
-        let key = self.prefixed(key);
-        let size: u32 = self.gguf.require(&key)?;
-        self.check(size > 0, &key, size, "at least 1")?;
+        let size: u32 = self.require(key)?;
+        self.check(size > 0, &self.prefixed(key), size, "at least 1")?;
         Ok(size as usize)
+    }
+
+    pub(super) fn size_or(&self, key: &str, default: usize) -> Result<usize> {
+        self.get::<u32>(key)?.map_or(Ok(default), |_| self.size(key))
+    }
+
+    pub(super) fn size_in(&self, key: &str, range: RangeInclusive<usize>) -> Result<usize> {
+        let (size, allowed) = (self.size(key)?, format!("from {} to {}", range.start(), range.end()));
+        self.check(range.contains(&size), &self.prefixed(key), size, allowed)?;
+        Ok(size)
+    }
+
+    /// The first `length` items of an array.
+    pub(super) fn list<T: FromValue<'a>>(&self, key: &str, length: usize) -> Result<Vec<T>> {
+        let (mut list, what) =
+            (self.require::<Vec<T>>(key)?, format!("the length of {}", self.prefixed(key)));
+        self.check(list.len() >= length, &what, list.len(), format!("at least {length}"))?;
+        list.truncate(length);
+        Ok(list)
+    }
+
+    /// An array with an item for each layer, if the key is there.
+    pub(super) fn for_each_layer<T: FromValue<'a>>(&self, key: &str) -> Result<Option<Vec<T>>> {
+        self.get::<Vec<T>>(key)?.map(|_| self.list(key, self.size("block_count")?)).transpose()
     }
 
     /// A positive constant. Files write 0 for one that the model does not have.
@@ -78,7 +103,11 @@ impl<'a> Loader<'a> {
     }
 
     /// The model with the layers that `layer` describes, and with every multiplier at 1.
-    pub(super) fn spec(&self, layer: impl Fn(&LayerLoader) -> Result<Layer>) -> Result<Spec> {
+    pub(super) fn spec(
+        &self,
+        output_reader: Reader,
+        layer: impl Fn(&LayerLoader) -> Result<Layer>,
+    ) -> Result<Spec> {
         let (experts_used, most) = (self.size("expert_used_count")?, self.experts.min(MAX_EXPERTS_USED));
         self.check(
             experts_used <= most,
@@ -87,11 +116,11 @@ impl<'a> Loader<'a> {
             format!("at most {most}"),
         )?;
 
-        let vocab = self.gguf.tensor("token_embd.weight")?.shape.rows;
+        let vocab = self.rows("token_embd")?;
         self.check(vocab > 0, "the vocabulary's size", vocab, "at least 1")?;
         let embedding = self.tensor("token_embd", &[vocab, self.hidden])?;
-        let output = if self.gguf.has_tensor("output.weight") { "output" } else { "token_embd" };
-        let layers = (0..self.size("block_count")?).map(|index| layer(&LayerLoader { model: self, index }));
+        let output = if self.has("output") { "output" } else { "token_embd" };
+        let layers = (0..self.main_layers()?).map(|index| layer(&LayerLoader { model: self, index }));
         let file_stem = self.gguf.path().file_stem().unwrap_or_default().to_string_lossy();
         Ok(Spec {
             architecture: self.architecture.to_owned(),
@@ -108,28 +137,77 @@ impl<'a> Loader<'a> {
             heads: self.heads,
             kv_heads: self.kv_heads,
             head_size: self.head_size,
+            gated_attention: false,
+            streams: 1,
+            delta_net: None,
+            indexer: None,
             embedding,
-            output_norm: self.tensor("output_norm", &[self.hidden])?,
+            output_reader,
             output: self.tensor(output, &[vocab, self.hidden])?,
             layers: layers.collect::<Result<_>>()?,
+            draft: None,
         })
     }
 
+    /// All but the draft layers, which come last.
+    pub(super) fn main_layers(&self) -> Result<usize> {
+        let (layers, drafts) = (self.size("block_count")?, self.get("nextn_predict_layers")?.unwrap_or(0));
+        self.check(
+            drafts < layers,
+            "the number of draft layers",
+            drafts,
+            format!("below the {layers} layers"),
+        )?;
+        Ok(layers - drafts)
+    }
+
+    /// The first. A file may count draft layers whose tensors it lacks.
+    pub(super) fn draft_layer(&self) -> Result<LayerLoader<'_>> {
+        let layer = LayerLoader { model: self, index: self.main_layers()? };
+        let is_there = layer.index < self.size("block_count")? && layer.has("nextn.eh_proj");
+        if is_there { Ok(layer) } else { Err(self.error(Problem::NoDraft)) }
+    }
+
     /// A tensor that the description left out, a bias for instance, would silently give wrong answers.
-    pub(super) fn check_all_used(&self) -> Result<()> {
-        match self.gguf.tensor_names().find(|&name| !self.used.borrow().contains(name)) {
+    /// `matters` is given each tensor's layer, if it has one.
+    pub(super) fn check_used(&self, matters: impl Fn(Option<usize>) -> bool) -> Result<()> {
+        let layer = |name: &str| name.strip_prefix("blk.")?.split('.').next()?.parse().ok();
+        match self
+            .gguf
+            .tensor_names()
+            .find(|&name| matters(layer(name)) && !self.used.borrow().contains(name))
+        {
             Some(name) => Err(self.error(Problem::UnusedTensor(name.to_owned()))),
             None => Ok(()),
         }
+    }
+
+    pub(super) fn ignore(&self, prefix: &str) {
+        let names = self.gguf.tensor_names().filter(|name| name.starts_with(prefix));
+        self.used.borrow_mut().extend(names.map(str::to_owned));
     }
 
     pub(super) fn error(&self, problem: Problem) -> Error {
         self.gguf.error(problem)
     }
 
-    fn tensor(&self, stem: &str, dims: &[usize]) -> Result<Tensor> {
-        let tensor = self.gguf.tensor(&format!("{stem}.weight"))?;
-        if tensor.dims != dims {
+    pub(super) fn has(&self, stem: &str) -> bool {
+        self.gguf.has_tensor(&format!("{stem}.weight"))
+    }
+
+    pub(super) fn rows(&self, stem: &str) -> Result<usize> {
+        Ok(self.gguf.tensor(&format!("{stem}.weight"))?.shape.rows)
+    }
+
+    pub(super) fn tensor(&self, stem: &str, dims: &[usize]) -> Result<Tensor> {
+        self.named_tensor(&format!("{stem}.weight"), dims)
+    }
+
+    /// Outer dimensions of 1 do not count, since some tools drop them.
+    pub(super) fn named_tensor(&self, name: &str, dims: &[usize]) -> Result<Tensor> {
+        let tensor = self.gguf.tensor(name)?;
+        let is_one = |size: &&usize| **size == 1;
+        if !tensor.dims.iter().skip_while(is_one).eq(dims.iter().skip_while(is_one)) {
             let Tensor { name: tensor, dims: found, .. } = tensor;
             return Err(self.error(Problem::WrongShape { tensor, found, expected: dims.to_vec() }));
         }
@@ -137,7 +215,11 @@ impl<'a> Loader<'a> {
         Ok(tensor)
     }
 
-    fn rope(&self, pairing: Pairing) -> Result<Rope> {
+    pub(super) fn norm_reader(&self, stem: &str) -> Result<Reader> {
+        Ok(Reader { norm: self.tensor(stem, &[self.hidden])?, hyper: None })
+    }
+
+    pub(super) fn rope(&self, pairing: Pairing) -> Result<Rope> {
         // A factor without a kind means linear scaling.
         let kind = self.get("rope.scaling.type")?.unwrap_or("linear");
         let factor = self.factor_or("rope.scaling.factor", self.factor_or("rope.scale_linear", 1.0)?)?;
@@ -154,55 +236,35 @@ impl<'a> Loader<'a> {
         format!("{}.{key}", self.architecture)
     }
 
-    fn check(&self, holds: bool, what: &str, found: impl ToString, allowed: impl ToString) -> Result<()> {
+    pub(super) fn check(
+        &self,
+        holds: bool,
+        what: &str,
+        found: impl ToString,
+        allowed: impl ToString,
+    ) -> Result<()> {
         if holds { Ok(()) } else { Err(self.error(Problem::unsupported(what, found, allowed))) }
     }
 
-    fn check_width(&self, what: &str, width: usize) -> Result<()> {
+    pub(super) fn check_one_of(&self, what: &str, size: usize, sizes: &[usize]) -> Result<()> {
+        self.check(sizes.contains(&size), what, size, format!("one of {sizes:?}"))
+    }
+
+    /// For a file with a draft layer.
+    pub(super) fn check_as_in_model<T: PartialEq + Debug>(
+        &self,
+        what: &str,
+        found: T,
+        expected: T,
+    ) -> Result<()> {
+        if found == expected {
+            Ok(())
+        } else {
+            Err(self.error(Problem::draft_mismatch(what, found, expected)))
+        }
+    }
+
+    pub(super) fn check_width(&self, what: &str, width: usize) -> Result<()> {
         self.check(width.is_multiple_of(GROUP_VALUES), what, width, format!("a multiple of {GROUP_VALUES}"))
-    }
-}
-
-/// The tensors under `blk.INDEX`.
-pub(super) struct LayerLoader<'a> {
-    model: &'a Loader<'a>,
-    index: usize,
-}
-
-impl LayerLoader<'_> {
-    pub(super) fn tensor(&self, stem: &str, dims: &[usize]) -> Result<Tensor> {
-        self.model.tensor(&format!("blk.{}.{stem}", self.index), dims)
-    }
-
-    /// Grouped-query attention with the usual scale, and no norms.
-    pub(super) fn attention(&self, pairing: Pairing) -> Result<Attention> {
-        let &Loader { hidden, heads, kv_heads, head_size, .. } = self.model;
-        Ok(Attention {
-            q: self.tensor("attn_q", &[heads * head_size, hidden])?,
-            k: self.tensor("attn_k", &[kv_heads * head_size, hidden])?,
-            v: self.tensor("attn_v", &[kv_heads * head_size, hidden])?,
-            output: self.tensor("attn_output", &[hidden, heads * head_size])?,
-            q_norm: None,
-            k_norm: None,
-            scale: (head_size as f64).powf(-0.5) as f32,
-            rope: self.model.rope(pairing)?,
-        })
-    }
-
-    /// The whole layer: `mixer`, then routed experts of the given width.
-    pub(super) fn with_experts(&self, mixer: Mixer, width: usize) -> Result<Layer> {
-        let &Loader { hidden, experts, .. } = self.model;
-        self.model.check_width("the expert width", width)?;
-        let gate = self.tensor("ffn_gate_exps", &[experts, width, hidden])?;
-        let up = self.tensor("ffn_up_exps", &[experts, width, hidden])?;
-        let down = self.tensor("ffn_down_exps", &[experts, hidden, width])?;
-        let one = |stack: &Tensor| Shape { rows: stack.shape.rows / experts, ..stack.shape };
-        Ok(Layer {
-            mixer_norm: self.tensor("attn_norm", &[hidden])?,
-            mixer,
-            moe_norm: self.tensor("ffn_norm", &[hidden])?,
-            router: self.tensor("ffn_gate_inp", &[experts, hidden])?,
-            experts: Experts { layout: ExpertLayout::new(one(&gate), one(&up), one(&down)), gate, up, down },
-        })
     }
 }

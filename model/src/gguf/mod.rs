@@ -3,17 +3,19 @@
 mod cursor;
 mod shard;
 mod split;
+mod tensor;
 mod value;
 mod writer;
 
 use std::collections::BTreeMap;
-use std::os::unix::fs::FileExt;
 use std::path::Path;
+use std::sync::Arc;
 
 use terrace_scalar::{Shape, TensorType, ggml_type_name};
 
 use self::shard::Shard;
 pub use self::split::ShardName;
+pub use self::tensor::Tensor;
 pub use self::value::FromValue;
 pub use self::writer::{Header, ToValue, Writer};
 use crate::{Error, Problem, Result};
@@ -29,22 +31,10 @@ pub mod token_type {
     pub const UNUSED: i32 = 5;
 }
 
-/// A tensor of a type that the kernels know, lying wholly within its file.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Tensor {
-    pub name: String,
-    /// All outer dimensions count as rows, so a vector has one row, and stacked experts follow each other.
-    pub shape: Shape,
-    /// Outermost first.
-    pub dims: Vec<usize>,
-    shard: usize,
-    offset_bytes: usize,
-}
-
 #[derive(Debug)]
 pub struct Gguf {
     /// The first holds the metadata.
-    shards: Vec<Shard>,
+    shards: Vec<Arc<Shard>>,
     shard_of_tensor: BTreeMap<String, usize>,
 }
 
@@ -64,7 +54,7 @@ impl Gguf {
                 }
             }
         }
-        Ok(Self { shards, shard_of_tensor })
+        Ok(Self { shards: shards.into_iter().map(Arc::new).collect(), shard_of_tensor })
     }
 
     /// The file, or the first shard.
@@ -113,30 +103,8 @@ impl Gguf {
             name: name.to_owned(),
             shape: Shape { ty, rows, cols },
             dims: entry.dims.clone(),
-            shard: index,
+            shard: shard.clone(),
             offset_bytes: shard.data_start + entry.offset_bytes,
-        })
-    }
-
-    /// A tensor's bytes in the mapping. Pages touched here stay in the process's resident set, so bulk
-    /// data goes through [`read_rows`](Self::read_rows).
-    pub fn mapped(&self, tensor: &Tensor) -> &[u8] {
-        &self.shards[tensor.shard].map[tensor.offset_bytes..][..tensor.shape.bytes()]
-    }
-
-    /// Fills `out` with the tensor's bytes from `first_row` on, as the file has them.
-    pub fn read_rows(&self, tensor: &Tensor, first_row: usize, out: &mut [u8]) -> Result<()> {
-        let (shard, start) = (&self.shards[tensor.shard], first_row * tensor.shape.row_bytes());
-        assert!(start + out.len() <= tensor.shape.bytes(), "a read passes the end of {}", tensor.name);
-        shard.file.read_exact_at(out, (tensor.offset_bytes + start) as u64).map_err(|error| {
-            let expected_bytes = shard.map.len() as u64;
-            let problem = match shard.file.metadata().map(|now| now.len()) {
-                Ok(actual_bytes) if actual_bytes < expected_bytes => {
-                    Problem::Truncated { expected_bytes, actual_bytes }
-                }
-                _ => Problem::Io(error),
-            };
-            problem.at(&shard.path)
         })
     }
 

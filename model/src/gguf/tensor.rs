@@ -1,0 +1,97 @@
+//! A tensor, and the reading of its bytes.
+
+use std::fmt;
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+use std::sync::Arc;
+
+use terrace_scalar::{Shape, dequantize};
+
+use super::shard::Shard;
+use crate::{Error, Problem, Result};
+
+/// A tensor of a type that the kernels know, lying wholly within its file, which it keeps open.
+#[derive(Clone)]
+pub struct Tensor {
+    pub name: String,
+    /// All outer dimensions count as rows, so a vector has one row, and stacked experts follow each other.
+    pub shape: Shape,
+    /// Outermost first.
+    pub dims: Vec<usize>,
+    pub(super) shard: Arc<Shard>,
+    pub(super) offset_bytes: usize,
+}
+
+impl Tensor {
+    /// Pages touched here stay in the process's resident set, so bulk data goes through
+    /// [`read_rows`](Self::read_rows).
+    pub fn mapped(&self) -> &[u8] {
+        &self.shard.map[self.offset_bytes..][..self.shape.bytes()]
+    }
+
+    /// Fills `out` with the bytes from `first_row` on, as the file has them.
+    pub fn read_rows(&self, first_row: usize, out: &mut [u8]) -> Result<()> {
+        let end = first_row * self.shape.row_bytes() + out.len();
+        assert!(end <= self.shape.bytes(), "a read passes the end of {}", self.name);
+        self.file()
+            .read_exact_at(out, self.row_offset_bytes(first_row))
+            .map_err(|error| self.read_error(error))
+    }
+
+    pub(crate) fn floats(&self) -> Vec<f32> {
+        let mut values = vec![0.0; self.shape.rows * self.shape.cols];
+        dequantize(self.shape.ty, self.mapped(), &mut values);
+        values
+    }
+
+    /// Part of a matrix, as a matrix of its own.
+    pub(crate) fn rows(&self, rows: Range<usize>) -> Self {
+        assert!(rows.end <= self.shape.rows, "{} has no row {}", self.name, rows.end - 1);
+        Self {
+            shape: Shape { rows: rows.len(), ..self.shape },
+            dims: vec![rows.len(), self.shape.cols],
+            offset_bytes: self.row_offset_bytes(rows.start) as usize,
+            ..self.clone()
+        }
+    }
+
+    /// From the start of the file.
+    pub(crate) fn row_offset_bytes(&self, row: usize) -> u64 {
+        (self.offset_bytes + row * self.shape.row_bytes()) as u64
+    }
+
+    pub(crate) fn file(&self) -> &File {
+        &self.shard.file
+    }
+
+    pub(crate) fn path(&self) -> &Path {
+        &self.shard.path
+    }
+
+    /// Blames a failed read on the file's length, if it has shrunk since it was opened.
+    pub(crate) fn read_error(&self, error: io::Error) -> Error {
+        let expected_bytes = self.shard.map.len() as u64;
+        let problem = match self.file().metadata().map(|now| now.len()) {
+            Ok(actual_bytes) if actual_bytes < expected_bytes => {
+                Problem::Truncated { expected_bytes, actual_bytes }
+            }
+            _ => Problem::Io(error),
+        };
+        problem.at(self.path())
+    }
+}
+
+impl PartialEq for Tensor {
+    fn eq(&self, other: &Self) -> bool {
+        (self.path(), self.offset_bytes, self.shape) == (other.path(), other.offset_bytes, other.shape)
+    }
+}
+
+impl fmt::Debug for Tensor {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        write!(formatter, "{:?} {} {:?}", self.name, self.shape.ty, self.dims)
+    }
+}
