@@ -51,10 +51,7 @@ fn the_writer_takes_pieces_of_any_size_and_checks_their_sum() {
     let gguf = Gguf::open(writer.finish().unwrap().path()).unwrap();
     let second = gguf.tensor("second").unwrap();
     assert_eq!((&second.dims[..], second.shape.rows), (&[2, 3, 32][..], 6));
-    assert_eq!(
-        [gguf.mapped(&gguf.tensor("first").unwrap()), gguf.mapped(&second)],
-        [&data[..10], &data[10..]]
-    );
+    assert_eq!([gguf.tensor("first").unwrap().mapped(), second.mapped()], [&data[..10], &data[10..]]);
 
     let mut short = header.write_to(Vec::new()).unwrap();
     short.append(&data[1..]).unwrap();
@@ -87,7 +84,7 @@ fn any_shard_names_the_set() {
         assert_eq!((gguf.path(), gguf.require("general.name").unwrap()), (&*shards[0], "split"));
         for byte in [1, 2] {
             let mut row = [0; 32];
-            gguf.read_rows(&gguf.tensor(&format!("t{byte}")).unwrap(), 0, &mut row).unwrap();
+            gguf.tensor(&format!("t{byte}")).unwrap().read_rows(0, &mut row).unwrap();
             assert_eq!(row, [byte; 32]);
         }
     }

@@ -4,8 +4,8 @@ use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
 
 use proptest::prelude::*;
-use terrace_model::synthetic::Architecture;
-use terrace_model::{Model, Problem};
+use terrace_model::synthetic::{Architecture, DraftHead, Synthetic};
+use terrace_model::{Model, Options, Problem};
 
 use crate::{assert_refused, small, written};
 
@@ -18,6 +18,7 @@ fn read_everything(model: &Model) {
     let spec = model.spec();
     model.fingerprint();
     model.embed(spec.vocab as u32 - 1, &mut vec![0.0; spec.hidden]).unwrap();
+    model.ngram_rows(&[], &[1, 2, 3], &mut vec![0.0; 3 * spec.ngram_width()]).unwrap();
     for (index, layer) in spec.layers.iter().enumerate() {
         layer.trunk_floats().into_iter().for_each(|norm| drop(model.floats(norm)));
         for matrix in layer.trunk_matrices() {
@@ -31,12 +32,23 @@ fn read_everything(model: &Model) {
 
 #[test]
 fn a_patched_header_is_refused_in_one_line_or_can_be_read() {
-    let path = written(small(Architecture::Qwen3Moe), |_| ());
+    patch_header(small(Architecture::Qwen3Moe), "output_norm.weight");
+    let hybrid =
+        Synthetic { layers: 3, draft: DraftHead::Random, merged: true, ..small(Architecture::Qwen4Exp) };
+    patch_header(hybrid, "hc_head_down.weight");
+}
+
+fn patch_header(settings: Synthetic, last_tensor: &str) {
+    let path = written(settings, |_| ());
+    let options = Options {
+        mtp: (settings.draft != DraftHead::None).then(|| path.to_path_buf()),
+        ..Options::default()
+    };
     let (whole, file) = (fs::read(&path).unwrap(), File::options().write(true).open(&path).unwrap());
     // The vocabulary is most of the header, so the two ends are aimed at as well.
     let (vocabulary, directory) =
         (position_after(&whole, "ggml.tokens"), position_after(&whole, "chat_template"));
-    let end = position_after(&whole, "output_norm.weight") + 80;
+    let end = position_after(&whole, last_tensor) + 80;
     let positions = prop_oneof![0..vocabulary + 40, directory..end, 0..end];
     let patches = prop_oneof![
         any::<u8>().prop_map(|byte| vec![byte]),
@@ -48,7 +60,7 @@ fn a_patched_header_is_refused_in_one_line_or_can_be_read() {
     proptest!(config, |(edits in prop::collection::vec((positions, patches), 1..3))| {
         file.write_all_at(&whole[..end + 8], 0).unwrap();
         edits.iter().for_each(|(at, patch)| file.write_all_at(patch, *at as u64).unwrap());
-        match Model::open(&path) {
+        match Model::open_with(&path, &options) {
             Ok(model) => read_everything(&model),
             Err(error) => prop_assert_eq!(error.to_string().lines().count(), 1),
         }

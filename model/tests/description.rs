@@ -1,18 +1,16 @@
 //! What the architectures make of a file, and what they refuse.
 
 use std::fs;
-use std::path::Path;
 
 use terrace_model::gguf::Header;
 use terrace_model::synthetic::{Architecture, Mix, Synthetic};
 use terrace_model::{Mixer, Model, Rope};
 use terrace_scalar::{Pairing, TensorType};
 
-use crate::{assert_refused, small, written};
+use crate::{assert_refused, reference_path, small, written};
 
-/// Written by llama.cpp's converter.
 fn reference(architecture: &str) -> Model {
-    Model::open(&Path::new("../tests/data").join(architecture).with_extension("gguf")).unwrap()
+    Model::open(&reference_path(architecture)).unwrap()
 }
 
 #[test]

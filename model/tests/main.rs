@@ -1,9 +1,11 @@
 mod container;
 mod damage;
 mod description;
+mod hybrid;
+mod ngrams;
 mod weights;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use tempfile::{NamedTempFile, TempPath};
 use terrace_model::Model;
@@ -17,10 +19,16 @@ fn small(architecture: Architecture) -> Synthetic {
         heads: 2,
         kv_heads: 1,
         head_size: 32,
+        small_head_size: 32,
         expert_width: 32,
         ..Synthetic::new(architecture)
     };
     Synthetic { layers: 2, experts: 4, experts_used: 2, ..sizes }
+}
+
+/// Written by llama.cpp's converter.
+fn reference_path(architecture: &str) -> PathBuf {
+    Path::new("../tests/data").join(architecture).with_extension("gguf")
 }
 
 fn written(settings: Synthetic, edit: impl FnOnce(&mut Header)) -> TempPath {

@@ -42,9 +42,8 @@ fn an_expert_is_its_three_matrices_tiled() {
     for (index, layer) in model.spec().layers.iter().enumerate() {
         let (experts, count) = (&layer.experts, model.spec().experts);
         for expert in 0..count {
-            let matrices = [&experts.gate, &experts.up, &experts.down].map(|stack| {
-                stack.mapped().chunks(stack.shape.bytes() / count).nth(expert).unwrap()
-            });
+            let matrices = [&experts.gate, &experts.up, &experts.down]
+                .map(|stack| stack.mapped().chunks(stack.shape.bytes() / count).nth(expert).unwrap());
             // What lies past the blob stays as it was.
             let [mut expected, mut blob] = [(); 2].map(|()| vec![0xff; experts.layout.bytes + 8]);
             experts.layout.tile(matrices, &mut expected);

@@ -8,7 +8,7 @@ use crate::error::{Error, Result};
 /// Tried in turn when there are several models and none was named.
 const DEFAULT_QUANTS: [&str; 2] = ["Q4_K_M", "Q8_0"];
 /// GGUF files that come with a model but are not one.
-const COMPANIONS: [&str; 2] = ["mmproj", "imatrix.gguf"];
+const COMPANIONS: [&str; 3] = ["mmproj", "imatrix.gguf", "/mtp-"];
 
 pub(crate) enum Choice {
     /// The file, or all shards in order.
@@ -60,7 +60,8 @@ struct GgufModel<'a> {
 }
 
 fn gguf_models<'a>(names: &[&'a str]) -> Vec<GgufModel<'a>> {
-    let is_model = |name: &&&str| !COMPANIONS.iter().any(|word| name.to_lowercase().contains(word));
+    let is_model =
+        |name: &&&str| !COMPANIONS.iter().any(|word| format!("/{name}").to_lowercase().contains(word));
     let model = |name: &&'a str| {
         let shard = ShardName::parse(name);
         Some(GgufModel { stem: shard.map(|shard| shard.stem).or(name.strip_suffix(".gguf"))?, shard })

@@ -55,9 +55,9 @@ fn every_layout_gives_the_bytes_of_llama_cpps_converter() {
         assert_eq!(vocabulary(ours), vocabulary(theirs));
         assert!(ours.tensor_names().eq(theirs.tensor_names()));
         for name in theirs.tensor_names() {
-            let [(our_shape, our_bytes), (shape, bytes)] = [ours, theirs]
-                .map(|gguf| gguf.tensor(name).map(|tensor| (tensor.shape, gguf.mapped(&tensor))).unwrap());
-            assert!(our_shape == shape && our_bytes == bytes, "{name} of {architecture}-{layout}");
+            let [our_tensor, tensor] = [ours, theirs].map(|gguf| gguf.tensor(name).unwrap());
+            let same = our_tensor.shape == tensor.shape && our_tensor.mapped() == tensor.mapped();
+            assert!(same, "{name} of {architecture}-{layout}");
         }
     }
 }

@@ -40,6 +40,7 @@ fn the_only_model_needs_no_name() {
     let names = [
         "mmproj-F16.gguf",
         "imatrix.gguf",
+        "mtp-m-Q8_0.gguf",
         "Q6_K/m-Q6_K-00002-of-00002.gguf",
         "Q6_K/m-Q6_K-00001-of-00002.gguf",
     ];

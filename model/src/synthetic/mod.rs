@@ -3,23 +3,41 @@
 //! Embeddings and the outputs of attention and experts are all of size near 1. So every tensor moves the
 //! logits, while routing still varies from token to token.
 
+mod hybrid;
+mod plan;
 mod vocabulary;
+mod weights;
 
 use std::fs::File;
 use std::io::{self, BufWriter};
 use std::path::Path;
 
-use terrace_scalar::TensorType::{self, F32, Q4K, Q5K, Q6K, Q8_0};
-use terrace_scalar::cases::{random_values, random_weights};
-use terrace_scalar::{Shape, quantize_q8_0};
+use terrace_scalar::TensorType;
 
+use self::plan::Plan;
 pub use self::vocabulary::VOCAB;
+use self::weights::Planned;
 use crate::gguf::Header;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Architecture {
     GraniteMoe,
     Qwen3Moe,
+    /// DeltaNet in the even layers.
+    Qwen35Moe,
+    /// DeltaNet in the even layers, n-grams in layer 2, and an indexer that keeps 32 tokens.
+    Qwen4Exp,
+}
+
+/// For the two architectures that may have a draft layer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum DraftHead {
+    None,
+    /// Almost never right.
+    Random,
+    /// Right about 70% of the time: the model's embeddings outweigh its layers, and the head passes the
+    /// next token's embedding on.
+    Apt,
 }
 
 /// The types of the matrices. Where a row is not a whole number of blocks, Q8_0 stands in.
@@ -41,29 +59,27 @@ pub struct Synthetic {
     pub heads: usize,
     pub kv_heads: usize,
     pub head_size: usize,
+    /// Of DeltaNet and the indexer.
+    pub small_head_size: usize,
     pub experts: usize,
     pub experts_used: usize,
     pub expert_width: usize,
     pub context_tokens: usize,
+    pub draft: DraftHead,
+    /// Matrices with one input and one type are one tensor. The weights stay the same.
+    pub merged: bool,
     pub seed: u64,
 }
 
-#[derive(Clone, Copy)]
-enum Weights {
-    /// Keeps the size of its input.
-    Matrix(TensorType),
-    /// Values of size 1, in Q8_0.
-    Embedding,
-    /// Scattered around a mean.
-    Norm(f32),
-    /// A norm with either sign, without which a tied embedding would make each token predict itself.
-    OutputNorm,
-}
-
-struct Planned {
-    name: String,
-    dims: Vec<usize>,
-    weights: Weights,
+impl Architecture {
+    fn name(self) -> &'static str {
+        match self {
+            Self::GraniteMoe => "granitemoe",
+            Self::Qwen3Moe => "qwen3moe",
+            Self::Qwen35Moe => "qwen35moe",
+            Self::Qwen4Exp => "qwen4exp",
+        }
+    }
 }
 
 impl Synthetic {
@@ -77,10 +93,13 @@ impl Synthetic {
             heads: 4,
             kv_heads: 2,
             head_size: 64,
+            small_head_size: 64,
             experts: 16,
             experts_used: 4,
             expert_width: 256,
             context_tokens: 4096,
+            draft: DraftHead::None,
+            merged: false,
             seed: 1,
         }
     }
@@ -92,25 +111,52 @@ impl Synthetic {
 
     /// Lets `edit` change the metadata first.
     pub fn write_with(&self, path: &Path, edit: impl FnOnce(&mut Header)) -> io::Result<()> {
-        let (mut header, tensors) = (self.metadata(), self.tensors());
-        for tensor in &tensors {
-            header.add_tensor(&format!("{}.weight", tensor.name), tensor.shape().ty, &tensor.dims);
+        let mut plan = Plan::main(self);
+        if self.draft != DraftHead::None {
+            plan.draft();
+        }
+        self.write_tensors(path, &plan.tensors, self.draft != DraftHead::None, edit)
+    }
+
+    /// The same model as `write` gives, less its draft layer.
+    pub fn write_main(&self, path: &Path) -> io::Result<()> {
+        self.write_tensors(path, &Plan::main(self).tensors, false, |_| ())
+    }
+
+    /// The draft layer as converters write it by itself: with the embedding and the head, and no other layer.
+    pub fn write_draft(&self, path: &Path) -> io::Result<()> {
+        let mut plan = Plan::main(self);
+        plan.draft();
+        let kept = [&plan.prefix, "token_embd.", "output.", "output_norm."];
+        plan.tensors.retain(|tensor| kept.iter().any(|prefix| tensor.name.starts_with(prefix)));
+        self.write_tensors(path, &plan.tensors, true, |_| ())
+    }
+
+    fn write_tensors(
+        &self,
+        path: &Path,
+        tensors: &[Planned],
+        drafts: bool,
+        edit: impl FnOnce(&mut Header),
+    ) -> io::Result<()> {
+        let mut header = self.metadata(drafts.into());
+        for tensor in tensors {
+            header.add_tensor(&tensor.name, tensor.shape().ty, &tensor.merged_dims());
         }
         edit(&mut header);
         let mut writer = header.write_to(BufWriter::new(File::create(path)?))?;
-        for (tensor, index) in tensors.iter().zip(0..) {
-            writer.append(&tensor.bytes(self.seed << 32 | index))?;
-        }
+        tensors.iter().try_for_each(|tensor| writer.append(&tensor.merged_bytes()))?;
         writer.finish().map(drop)
     }
 
-    fn metadata(&self) -> Header {
-        let (architecture, width_key) = match self.architecture {
-            Architecture::GraniteMoe => ("granitemoe", "feed_forward_length"),
-            Architecture::Qwen3Moe => ("qwen3moe", "expert_feed_forward_length"),
+    fn metadata(&self, draft_layers: usize) -> Header {
+        let architecture = self.architecture.name();
+        let width_key = match self.architecture {
+            Architecture::GraniteMoe => "feed_forward_length",
+            _ => "expert_feed_forward_length",
         };
         let sizes = [
-            ("block_count", self.layers),
+            ("block_count", self.layers + draft_layers),
             ("context_length", self.context_tokens),
             ("embedding_length", self.hidden),
             (width_key, self.expert_width),
@@ -133,78 +179,10 @@ impl Synthetic {
         let mut header = Header::default();
         header.set_architecture(architecture, &sizes.map(|(key, size)| (key, size as u32)), &floats);
         header.set("general.name", format!("synthetic-{architecture}"));
+        if self.is_hybrid() {
+            self.add_hybrid_keys(&mut header, draft_layers);
+        }
         vocabulary::add_to(&mut header);
         header
-    }
-
-    fn tensors(&self) -> Vec<Planned> {
-        let &Self { hidden, head_size, experts, expert_width, .. } = self;
-        let (q_rows, kv_rows) = (self.heads * head_size, self.kv_heads * head_size);
-        let mut tensors = Vec::new();
-        let mut add = |name: String, dims: &[usize], weights| {
-            tensors.push(Planned { name, dims: dims.to_vec(), weights })
-        };
-        let mut every_type = TensorType::ALL.into_iter().cycle();
-        let mut matrix = |in_q4_k_m| match self.mix {
-            Mix::All(ty) => Weights::Matrix(ty),
-            Mix::Q4KM => Weights::Matrix(in_q4_k_m),
-            Mix::EveryType => Weights::Matrix(every_type.next().expect("a cycle has no end")),
-        };
-
-        let is_qwen = self.architecture == Architecture::Qwen3Moe;
-        add("token_embd".into(), &[VOCAB, hidden], if is_qwen { Weights::Embedding } else { matrix(Q6K) });
-        for layer in 0..self.layers {
-            let name = |stem| format!("blk.{layer}.{stem}");
-            let finer = [Q6K, Q4K, Q5K][layer % 3];
-            add(name("attn_norm"), &[hidden], Weights::Norm(1.0));
-            add(name("attn_q"), &[q_rows, hidden], matrix(Q4K));
-            add(name("attn_k"), &[kv_rows, hidden], matrix(Q4K));
-            add(name("attn_v"), &[kv_rows, hidden], matrix(finer));
-            add(name("attn_output"), &[hidden, q_rows], matrix(Q4K));
-            if is_qwen {
-                add(name("attn_q_norm"), &[head_size], Weights::Norm(2.0));
-                add(name("attn_k_norm"), &[head_size], Weights::Norm(1.0));
-            }
-            add(name("ffn_norm"), &[hidden], Weights::Norm(1.25));
-            add(name("ffn_gate_inp"), &[experts, hidden], Weights::Matrix(F32));
-            add(name("ffn_gate_exps"), &[experts, expert_width, hidden], matrix(Q4K));
-            add(name("ffn_up_exps"), &[experts, expert_width, hidden], matrix(Q4K));
-            add(name("ffn_down_exps"), &[experts, hidden, expert_width], matrix(finer));
-        }
-        add("output_norm".into(), &[hidden], Weights::OutputNorm);
-        if is_qwen {
-            add("output".into(), &[VOCAB, hidden], matrix(Q6K));
-        }
-        tensors
-    }
-}
-
-impl Planned {
-    fn shape(&self) -> Shape {
-        let (&cols, outer) = self.dims.split_last().expect("a tensor has a dimension");
-        let ty = match self.weights {
-            Weights::Matrix(ty) if cols.is_multiple_of(ty.block_values()) => ty,
-            Weights::Matrix(_) | Weights::Embedding => Q8_0,
-            Weights::Norm(_) | Weights::OutputNorm => F32,
-        };
-        Shape { ty, rows: outer.iter().product(), cols }
-    }
-
-    fn bytes(&self, seed: u64) -> Vec<u8> {
-        let shape = self.shape();
-        let values = || random_values(shape.rows * shape.cols, seed);
-        let floats = |map: &dyn Fn(f32) -> f32| {
-            values().into_iter().flat_map(|value| map(value).to_le_bytes()).collect()
-        };
-        match self.weights {
-            Weights::Matrix(_) => random_weights(shape, seed),
-            Weights::Norm(mean) => floats(&|value| mean + 0.2 * value),
-            Weights::OutputNorm => floats(&|value| 3.0 * value),
-            Weights::Embedding => {
-                let mut bytes = vec![0; shape.bytes()];
-                quantize_q8_0(&values(), &mut bytes);
-                bytes
-            }
-        }
     }
 }

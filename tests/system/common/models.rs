@@ -6,7 +6,7 @@ use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
 use tempfile::TempPath;
 use terrace_model::gguf::Header;
-pub use terrace_model::synthetic::{Architecture, Mix, Synthetic, VOCAB};
+pub use terrace_model::synthetic::{Architecture, DraftHead, Mix, Synthetic, VOCAB};
 
 /// A model's file, which is removed when this is dropped. A restarted worker opens it again, so keep it
 /// for as long as the server runs.
@@ -15,10 +15,21 @@ pub fn synthetic(settings: Synthetic) -> TempPath {
 }
 
 pub fn edited(settings: Synthetic, edit: impl FnOnce(&mut Header)) -> TempPath {
-    let path =
-        tempfile::Builder::new().prefix("terrace-test-").suffix(".gguf").tempfile().unwrap().into_temp_path();
+    let path = new_file();
     settings.write_with(&path, edit).unwrap();
     path
+}
+
+/// The model without its draft layer, and that layer in a file for `--mtp`.
+pub fn apart(settings: Synthetic) -> (TempPath, TempPath) {
+    let (model, draft) = (new_file(), new_file());
+    settings.write_main(&model).unwrap();
+    settings.write_draft(&draft).unwrap();
+    (model, draft)
+}
+
+fn new_file() -> TempPath {
+    tempfile::Builder::new().prefix("terrace-test-").suffix(".gguf").tempfile().unwrap().into_temp_path()
 }
 
 /// The default synthetic qwen3moe: 4 layers of 16 experts in a Q4_K_M mix.

@@ -1,0 +1,168 @@
+//! `qwen35moe` and `qwen4exp`: their variants, their draft layer, and what they refuse.
+
+use std::path::Path;
+
+use tempfile::{NamedTempFile, TempPath};
+use terrace_model::gguf::Header;
+use terrace_model::synthetic::{Architecture, DraftHead, Mix, Synthetic};
+use terrace_model::{DeltaNetShape, IndexerShape, Mixer, Model, Options, Tensor};
+use terrace_scalar::TensorType;
+
+use crate::{assert_refused, reference_path, small, written};
+
+const BOTH: [Architecture; 2] = [Architecture::Qwen35Moe, Architecture::Qwen4Exp];
+
+fn drafting(architecture: Architecture) -> Synthetic {
+    Synthetic { layers: 4, draft: DraftHead::Random, ..small(architecture) }
+}
+
+fn open_with(path: &Path, mtp: &Path) -> terrace_model::Result<Model> {
+    Model::open_with(path, &Options { mtp: Some(mtp.to_owned()), ..Options::default() })
+}
+
+fn draft_file(settings: Synthetic) -> TempPath {
+    let path = NamedTempFile::new().unwrap().into_temp_path();
+    settings.write_draft(&path).unwrap();
+    path
+}
+
+/// A letter for each layer: DeltaNet, attention, or sparse attention.
+fn mixers(model: &Model) -> String {
+    let letter = |layer: &terrace_model::Layer| match &layer.mixer {
+        Mixer::DeltaNet(_) => 'D',
+        Mixer::Attention(attention) if attention.indexer.is_some() => 'S',
+        Mixer::Attention(_) => 'A',
+    };
+    model.spec().layers.iter().map(letter).collect()
+}
+
+/// Every layer's weights, in an order that merging keeps.
+fn weights(model: &Model) -> Vec<u8> {
+    let (spec, mut bytes) = (model.spec(), Vec::new());
+    for layer in &spec.layers {
+        let tensors: Vec<&Tensor> = [layer.trunk_floats(), layer.trunk_matrices()].concat();
+        tensors.iter().for_each(|tensor| bytes.extend(tensor.mapped()));
+        let routed = (0..spec.experts).map(|expert| (&layer.experts, expert));
+        for (stack, expert) in routed.chain([(&layer.shared.as_ref().unwrap().expert, 0)]) {
+            let mut blob = vec![0; stack.layout.bytes];
+            model.read_blob(stack, expert, &mut blob).unwrap();
+            bytes.extend(blob);
+        }
+    }
+    bytes
+}
+
+#[test]
+fn qwen35moe_has_its_draft_layer_only_on_request() {
+    let path = reference_path("qwen35moe");
+    let (plain, drafting) = (Model::open(&path).unwrap(), open_with(&path, &path).unwrap());
+    assert_eq!([mixers(&plain), mixers(&drafting)], ["DDADDA", "DDADDAA"]);
+    assert!(plain.has_own_draft() && plain.spec().draft.is_none());
+    let spec = drafting.spec();
+    let shape = DeltaNetShape { key_heads: 2, value_heads: 6, head_size: 32, taps: 4, sigmoid_gate: false };
+    assert_eq!((spec.main_layers(), spec.delta_net, spec.streams), (6, Some(shape), 1));
+    assert_eq!(spec.state_bytes(1..4), 2 * 4 * (6 * 32 * 32 + 3 * 320));
+    assert_eq!((spec.is_recurrent(), spec.history_tokens(), spec.ngram_width()), (true, 0, 0));
+    // The join, and three norms.
+    assert_eq!(spec.head_bytes() - plain.spec().head_bytes(), 4 * 96 * (2 * 96 + 3));
+}
+
+#[test]
+fn qwen4exp_has_streams_an_indexer_and_ngrams() {
+    let path = reference_path("qwen4exp");
+    let model = open_with(&path, &path).unwrap();
+    let spec = model.spec();
+    assert_eq!((&*mixers(&model), spec.streams), ("DSDSS", 4));
+    assert_eq!(spec.indexer, Some(IndexerShape { heads: 8, head_size: 32, block_tokens: 4, blocks: 8 }));
+    assert!(spec.delta_net.unwrap().sigmoid_gate);
+    assert_eq!((spec.history_tokens(), spec.ngram_width()), (2, 128));
+    assert_eq!(spec.state_bytes(2..3) - spec.state_bytes(0..1), 4 * 9 * 512);
+}
+
+#[test]
+fn merged_tensors_and_a_separate_draft_file_give_the_same_weights() {
+    for architecture in BOTH {
+        let settings = Synthetic { mix: Mix::All(TensorType::Q8_0), ..drafting(architecture) };
+        let [apart, merged] = [false, true].map(|merged| written(Synthetic { merged, ..settings }, |_| ()));
+        let [apart, merged] = [apart, merged].map(|path| open_with(&path, &path).unwrap());
+        assert!(merged.gguf().has_tensor("blk.1.attn_qkv.weight"));
+        assert!(merged.gguf().has_tensor("blk.1.ffn_gate_up_exps.weight"));
+        assert!(weights(&merged) == weights(&apart), "{architecture:?}");
+
+        let main = NamedTempFile::new().unwrap().into_temp_path();
+        settings.write_main(&main).unwrap();
+        let two_files = open_with(&main, &draft_file(settings)).unwrap();
+        assert!(!two_files.has_own_draft() && weights(&two_files) == weights(&apart), "{architecture:?}");
+    }
+}
+
+#[test]
+fn an_indexer_runs_in_every_attention_layer_or_in_none() {
+    let with_ratios = |ratios: [i32; 5]| {
+        let edit = |header: &mut Header| header.set("qwen4exp.attention.compress_ratios", ratios.to_vec());
+        mixers(&Model::open(&written(drafting(Architecture::Qwen4Exp), edit)).unwrap())
+    };
+    assert_eq!([with_ratios([0, 0, 0, 0, 4]), with_ratios([0; 5])], ["DSDS", "DADA"]);
+}
+
+#[test]
+fn a_draft_file_must_be_the_models() {
+    let settings = drafting(Architecture::Qwen4Exp);
+    let model = written(settings, |_| ());
+    let refuses = |mtp: TempPath, cause: &str| {
+        let error = open_with(&model, &mtp).unwrap_err();
+        assert!(error.path == *mtp && error.to_string().contains(cause), "{error} lacks {cause:?}");
+    };
+    for (other, cause) in [
+        (drafting(Architecture::Qwen35Moe), "the architecture is \"qwen35moe\" here, and \"qwen4exp\" in"),
+        (Synthetic { hidden: 96, ..settings }, "the hidden size is 96 here, and 64 in the model"),
+        (Synthetic { layers: 6, ..settings }, "main layers is 6 here, and 4 in the model"),
+        (Synthetic { experts: 5, ..settings }, "experts is 5 here, and 4 in the model"),
+        (Synthetic { small_head_size: 64, ..settings }, "the indexer's shape is"),
+    ] {
+        refuses(draft_file(other), cause);
+    }
+    refuses(written(Synthetic { draft: DraftHead::None, ..settings }, |_| ()), "has no draft layer");
+    assert_refused(&draft_file(settings), "holds a draft layer alone: give it to --mtp");
+}
+
+#[test]
+fn shapes_that_the_kernels_cannot_run_are_refused() {
+    let settings = drafting(Architecture::Qwen4Exp);
+    for (key, size, cause) in [
+        ("ssm.state_size", 256, "the DeltaNet head size is 256, but must be one of [32, 64, 128]"),
+        ("ssm.group_count", 3, "key heads is 3, but must be a divisor of the 4 value heads"),
+        ("ssm.inner_size", 256, "DeltaNet's values is 256, but must be 128"),
+        ("ssm.conv_kernel", 9, "conv_kernel is 9, but must be from 2 to 8"),
+        ("hyper_connection.count", 1, "count is 1, but must be from 2 to 8"),
+        ("hyper_connection.low_rank", 48, "rank is 48, but must be a multiple of 32"),
+        (
+            "expert_shared_feed_forward_length",
+            48,
+            "shared expert's width is 48, but must be a multiple of 32",
+        ),
+        ("attention.indexer.key_length", 48, "the indexer's head size is 48, but must be one of"),
+        ("attention.indexer.top_k", 30, "is 30, but must be a multiple of its block size, 4"),
+        ("nextn_predict_layers", 5, "draft layers is 5, but must be below the 5 layers"),
+        ("ple.ngram_size", 4, "the length of qwen4exp.ple.head_offsets is 4, but must be at least 6"),
+    ] {
+        assert_refused(
+            &written(settings, |header| header.set::<u32>(&format!("qwen4exp.{key}"), size)),
+            cause,
+        );
+    }
+    for (key, list, cause) in [
+        ("attention.compress_ratios", vec![0, 4, 0, 8, 4], "is 8, but must be that of the others, 4"),
+        ("attention.compress_ratios", vec![0, 3, 0, 3, 3], "block size is 3, but must be one of"),
+        ("ple.layers", vec![0, 2], "n-gram layers is 2, but must be at most 1"),
+        ("ple.head_offsets", vec![0, 0, 0, 800], "is 800..1069, but must be some of the table's 1040"),
+    ] {
+        assert_refused(
+            &written(settings, |header| header.set::<Vec<i32>>(&format!("qwen4exp.{key}"), list)),
+            cause,
+        );
+    }
+    let wide = Synthetic { head_size: 64, ..settings };
+    let rotary = written(wide, |header| header.set("qwen4exp.rope.dimension_count", 64));
+    assert_refused(&rotary, "the rotary size is 64, but must be at most the indexer's head size, 32");
+}
