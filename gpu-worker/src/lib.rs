@@ -5,6 +5,7 @@ mod cuda;
 pub mod device;
 mod host;
 mod service;
+mod setup;
 mod slots;
 mod stage;
 mod store;

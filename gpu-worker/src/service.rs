@@ -5,7 +5,7 @@ use std::path::Path;
 use std::sync::{Arc, mpsc};
 
 use anyhow::{Context, Result, ensure};
-use terrace_model::{Mixer, Model, Spec};
+use terrace_model::{Model, Options};
 use terrace_proto::worker::{
     DeviceInfo, LoadRequest, Loaded, OpenRequest, ReserveRequest, Reserved, command,
 };
@@ -59,8 +59,10 @@ impl Service for GpuWorker {
         let (device, worker) = (self.device()?, WorkerId::from_index(request.worker as usize));
         let board = Arc::new(Board::attach(&request.board_name, request.bulk_fd)?);
         board.start_heartbeat(worker)?;
-        let model = Arc::new(Model::open(Path::new(&request.model_path))?);
-        let setup = setup(model.spec(), board, &request);
+        let options =
+            Options { mtp: request.mtp_path.as_ref().map(Into::into), direct_ngrams: request.direct_ngrams };
+        let model = Arc::new(Model::open_with(Path::new(&request.model_path), &options)?);
+        let setup = Setup::new(model.spec(), board, &request);
         for (start, bytes) in setup.board.regions() {
             device
                 .register(start as Address, bytes)
@@ -69,7 +71,7 @@ impl Service for GpuWorker {
 
         let needs =
             matches!(worker, WorkerId::Stage(_)).then(|| StageNeeds::new(model.spec(), &setup, &request));
-        let mut loaded = needs.as_ref().map(StageNeeds::bytes).unwrap_or_default();
+        let mut loaded = needs.as_ref().map(|needs| needs.bytes(model.spec())).unwrap_or_default();
         loaded.scratch_bytes += device.scratch_bytes(&setup) as u64;
         check_room(&device.info()?, &loaded)?;
         let role = match needs {
@@ -139,38 +141,4 @@ fn check_room(info: &DeviceInfo, needs: &Loaded) -> Result<()> {
         info.free_bytes / MIB
     );
     Ok(())
-}
-
-/// Sized for the whole model, so that all workers on one kind of card share their compiled kernels.
-fn setup(spec: &Spec, board: Arc<Board>, request: &LoadRequest) -> Setup {
-    let of_layers = spec.layers.iter().flat_map(|layer| match &layer.mixer {
-        Mixer::Attention(mixer) => [
-            vec![mixer.q.shape, mixer.k.shape, mixer.v.shape],
-            vec![mixer.output.shape],
-            vec![layer.router.shape; 2],
-        ],
-    });
-    let mut projections: Vec<_> = of_layers.collect();
-    let widest_projection =
-        projections.iter().map(|shapes| shapes.iter().map(|shape| shape.rows).sum()).fold(0, usize::max);
-    projections.push(vec![spec.output.shape]);
-    let experts: Vec<_> = spec.layers.iter().map(|layer| layer.experts.layout).collect();
-    Setup {
-        board,
-        worker: WorkerId::from_index(request.worker as usize),
-        widest_input: projections.iter().map(|shapes| shapes[0].cols).fold(0, usize::max),
-        widest_projection,
-        widest_expert: experts.iter().map(|layout| layout.gate.rows).fold(0, usize::max),
-        projections,
-        experts,
-        heads: spec.heads,
-        kv_heads: spec.kv_heads,
-        head_size: spec.head_size,
-        kv_type: request.kv_type(),
-        context_tokens: request.context_tokens as usize,
-        shares_hardware: request.shares_hardware,
-        threads: request.threads as usize,
-        cores: request.cores.iter().map(|&core| core as usize).collect(),
-        simd: request.simd.clone(),
-    }
 }

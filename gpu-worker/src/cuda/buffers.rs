@@ -1,7 +1,9 @@
 //! A runner's scratch memory: one allocation, made at start-up for the largest window.
 
 use anyhow::Result;
-use terrace_cuda::args::{Activations, Entry, ExpertArgs, Item, MAX_BATCHES, NARROW_TOKENS, Pick, Tally};
+use terrace_cuda::args::{
+    Activations, Best, Entry, ExpertArgs, Item, MAX_BATCHES, NARROW_TOKENS, Pick, Tally,
+};
 use terrace_cuda::{Card, Ptr};
 use terrace_proto::PAGE_TOKENS;
 
@@ -44,6 +46,12 @@ impl Arena {
         Ptr::at(at)
     }
 
+    /// Goes on behind other uses of the same memory.
+    fn past(&mut self, others: [Self; 2]) -> &mut Self {
+        self.next = others.iter().map(|other| other.next).fold(self.next, u64::max);
+        self
+    }
+
     fn activations(&mut self, values: usize, floats: bool) -> Activations {
         Activations { blocks: self.take(values / 32), floats: self.take(if floats { values } else { 0 }) }
     }
@@ -71,7 +79,10 @@ impl ExpertBuffers {
         let floats = setup.experts.iter().any(|layout| layout.down.ty.is_float());
         Self {
             input: arena.activations(geometry.window_tokens * input_cols, true),
-            hidden: arena.activations(pairs * setup.widest_expert, floats),
+            hidden: arena.activations(
+                (pairs * setup.widest_expert).max(geometry.window_tokens * setup.shared_expert_width),
+                floats,
+            ),
             bounds: arena.take(MAX_BATCHES + 2),
             items: arena.take(Self::most_items(setup)),
             pairs: arena.take(pairs),
@@ -92,6 +103,11 @@ impl ExpertBuffers {
     }
 }
 
+/// In a token's mask: a bit for each complete block of the longest context, and the one after.
+pub fn mask_words(setup: &Setup) -> usize {
+    setup.indexer.map_or(0, |indexer| setup.context_tokens / indexer.block_tokens / 32 + 1)
+}
+
 #[derive(Clone, Copy)]
 pub struct StageBuffers {
     pub lists: FrameLists,
@@ -102,13 +118,22 @@ pub struct StageBuffers {
     pub residual: Ptr<f32>,
     /// Its `input` is that of every product.
     pub experts: ExpertBuffers,
-    /// The experts' rows. Between them, the same memory holds `projected`, `queries` and `partials`.
+    pub injections: Ptr<f32>,
+    pub gains: Ptr<f32>,
+    pub shared_rows: Ptr<f32>,
+    pub shared_weights: Ptr<f32>,
+    /// The experts' rows. Between them, the same memory holds `projected` and one kind of mixer's buffers.
     pub rows: Ptr<f32>,
     pub projected: Ptr<f32>,
     pub queries: Ptr<u8>,
     pub partials: Ptr<f32>,
+    pub masks: Ptr<u32>,
+    pub scores: Ptr<f32>,
+    pub convolved: Ptr<f32>,
+    pub gates: Ptr<f32>,
+    pub results: Ptr<f32>,
     pub logits: Ptr<f32>,
-    pub best: Ptr<u64>,
+    pub best: Ptr<Best>,
 }
 
 impl StageBuffers {
@@ -116,23 +141,31 @@ impl StageBuffers {
         let geometry = setup.board.geometry();
         let (tokens, experts) = (geometry.window_tokens, geometry.layers * geometry.experts);
         let parts = tokens.max(GRAPH_TOKENS * setup.context_tokens.div_ceil(PAGE_TOKENS));
-        let mut mixer = Arena { next: arena.next };
-        let projected = mixer.take(tokens * setup.widest_projection);
-        let queries = mixer.take(4 * tokens * setup.heads * setup.head_size);
-        let partials = mixer.take(parts * setup.heads * super::specialization(setup).partial_floats());
-        let rows = arena.take(tokens * geometry.experts_used * geometry.hidden);
-        arena.next = arena.next.max(mixer.next);
+        let (delta_channels, delta_heads, delta_size) =
+            setup.delta_net.map_or((0, 0, 0), |shape| (shape.channels(), shape.value_heads, shape.head_size));
+        let mut attention = Arena { next: arena.next };
+        let projected = attention.take(tokens * setup.widest_projection);
+        let mut delta_net = Arena { next: attention.next };
         Self {
-            rows,
             projected,
-            queries,
-            partials,
+            queries: attention.take(4 * tokens * setup.heads * setup.head_size),
+            partials: attention.take(parts * setup.heads * super::specialization(setup).partial_floats()),
+            masks: attention.take(tokens * mask_words(setup)),
+            scores: attention.take(tokens * 32 * mask_words(setup)),
+            convolved: delta_net.take(tokens * delta_channels),
+            gates: delta_net.take(2 * tokens * delta_heads),
+            results: delta_net.take(tokens * delta_heads * delta_size),
+            rows: arena.take(tokens * geometry.experts_used * geometry.hidden),
+            injections: arena.past([attention, delta_net]).take(tokens * geometry.streams),
+            gains: arena.take(tokens * geometry.streams),
+            shared_rows: arena.take(if setup.shared_expert_width > 0 { tokens * geometry.hidden } else { 0 }),
+            shared_weights: arena.take(tokens),
             lists: FrameLists::new(arena, setup),
             tally: arena.take(1),
             table: arena.take(experts),
             uses: arena.take(experts),
             picks: arena.take(tokens * geometry.experts_used),
-            residual: arena.take(tokens * geometry.hidden),
+            residual: arena.take(tokens * geometry.streams * geometry.hidden),
             experts: ExpertBuffers::new(arena, setup, setup.widest_input),
             logits: arena.take(geometry.output_rows * geometry.vocab),
             best: arena.take(geometry.output_rows),

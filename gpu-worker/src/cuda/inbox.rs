@@ -2,17 +2,18 @@
 //! never change, so one graph serves every window of its size.
 
 use terrace_cuda::Ptr;
-use terrace_cuda::args::{Entry, Frame, Link, Output, QueryTile, Tally, Token};
+use terrace_cuda::args::{Entry, Frame, Link, NO_SLOT, Output, QueryTile, Run, Tally, Token};
 use terrace_proto::{Board, MailboxAddresses, PAGE_TOKENS};
 
 use super::buffers::{Arena, GRAPH_TOKENS};
-use crate::device::{self, Pass, Setup};
+use crate::device::{self, Kind, Pass, Setup};
 
 /// A `Frame` and its lists, laid out alike on the host and on the card.
 #[derive(Clone, Copy)]
 pub struct FrameLists {
     pub frame: Ptr<Frame>,
     pub outputs: Ptr<Output>,
+    pub runs: Ptr<Run>,
     pub tokens: Ptr<Token>,
     pub tiles: Ptr<QueryTile>,
     pub pages: Ptr<u32>,
@@ -28,6 +29,7 @@ impl FrameLists {
         Self {
             frame: arena.take(1),
             outputs: arena.take(geometry.output_rows),
+            runs: arena.take(runs),
             tokens: arena.take(geometry.window_tokens),
             tiles: arena.take(tiles),
             pages: arena.take(runs * setup.context_tokens.div_ceil(PAGE_TOKENS)),
@@ -39,10 +41,12 @@ impl FrameLists {
 pub struct Inbox {
     pub lists: FrameLists,
     pub residual: Ptr<f32>,
+    pub side: Ptr<f32>,
     pub changed: Ptr<u32>,
     pub changes: Ptr<Entry>,
     pub uses: Ptr<u32>,
     pub argmax: Ptr<u32>,
+    pub probabilities: Ptr<f32>,
     pub report: Ptr<Tally>,
     pub finished: Ptr<u64>,
 }
@@ -61,11 +65,13 @@ impl Inbox {
         let experts = geometry.layers * geometry.experts;
         Self {
             lists: FrameLists::new(arena, setup),
-            residual: arena.take(geometry.window_tokens * geometry.hidden),
+            residual: arena.take(geometry.window_tokens * geometry.streams * geometry.hidden),
+            side: arena.take(geometry.window_tokens * setup.widest_side),
             changed: arena.take(experts),
             changes: arena.take(experts),
             uses: arena.take(experts),
             argmax: arena.take(geometry.output_rows),
+            probabilities: arena.take(geometry.output_rows),
             report: arena.take(1),
             finished: arena.take(1),
         }
@@ -77,13 +83,11 @@ impl Inbox {
     /// The pass fits the setup, and the card has finished the one before.
     pub unsafe fn fill(&self, pass: &Pass<'_>, setup: &Setup, stage: usize, tile_queries: usize) -> usize {
         let (board, lists) = (&*setup.board, self.lists);
-        let tokens = pass.runs.iter().flat_map(|run| {
-            let positions = run.position..run.position + run.tokens;
-            positions
-                .map(|position| Token { position: position as u32, page: run.pages[position / PAGE_TOKENS] })
+        let (runs, tokens, tiles) = list_runs(pass, setup.heads / setup.kv_heads, tile_queries);
+        let outputs = pass.outputs.iter().map(|row| Output {
+            token: row.token as u32,
+            logits: (row.logits && pass.kind == Kind::Main).into(),
         });
-        let outputs =
-            pass.outputs.iter().map(|row| Output { token: row.token as u32, logits: row.logits.into() });
         let changes = pass.table.iter().map(|&(_, device::Entry { now, next, round, batch })| Entry {
             now,
             next,
@@ -94,14 +98,17 @@ impl Inbox {
         // SAFETY: `new` sized each list for the largest pass.
         unsafe {
             (self.residual.0 as *mut f32).copy_from(pass.residual.as_ptr(), pass.residual.len());
+            (self.side.0 as *mut f32).copy_from(pass.side.as_ptr(), pass.side.len());
             write_all(lists.tokens, tokens);
             write_all(self.changed, pass.table.iter().map(|&(expert, _)| expert));
             let frame = Frame {
                 pages: write_all(lists.pages, pass.runs.iter().flat_map(|run| run.pages).copied()),
                 changes: write_all(self.changes, changes),
-                tiles: write_all(lists.tiles, query_tiles(pass, setup.heads / setup.kv_heads, tile_queries)),
+                runs: write_all(lists.runs, runs),
+                tiles: write_all(lists.tiles, tiles),
                 outputs: write_all(lists.outputs, outputs),
                 window: pass.window,
+                stamp: stamp(pass),
                 slots: pass.bases.slots,
                 staging: pass.bases.staging,
                 store: pass.bases.store,
@@ -123,9 +130,24 @@ impl Inbox {
     }
 }
 
-fn query_tiles(pass: &Pass<'_>, group: usize, tile_queries: usize) -> Vec<QueryTile> {
-    let (mut tiles, mut token, mut pages) = (Vec::new(), 0, 0);
+/// What the pass's last kernel writes to `Inbox::finished`.
+pub fn stamp(pass: &Pass<'_>) -> u64 {
+    2 * pass.window + pass.kind as u64
+}
+
+fn list_runs(pass: &Pass<'_>, group: usize, tile_queries: usize) -> (Vec<Run>, Vec<Token>, Vec<QueryTile>) {
+    let (mut runs, mut tokens, mut tiles, mut pages) = (Vec::new(), Vec::new(), Vec::new(), 0);
     for run in pass.runs {
+        let (token, unkept) = (tokens.len() as u32, run.tokens - run.keep.len());
+        runs.push(Run { token, tokens: run.tokens as u32 });
+        tokens.extend((0..run.tokens).map(|offset| Token {
+            position: (run.position + offset) as u32,
+            page: run.pages[(run.position + offset) / PAGE_TOKENS],
+            pages,
+            offset: offset as u32,
+            state: run.state.unwrap_or(NO_SLOT as u32),
+            keep: offset.checked_sub(unkept).map_or(NO_SLOT as u32, |index| run.keep[index]),
+        }));
         let queries = run.tokens * group;
         tiles.extend((0..queries).step_by(tile_queries).map(|first| QueryTile {
             token,
@@ -134,10 +156,10 @@ fn query_tiles(pass: &Pass<'_>, group: usize, tile_queries: usize) -> Vec<QueryT
             first_query: first as u32,
             queries: tile_queries.min(queries - first) as u32,
         }));
-        token += run.tokens as u32;
+
         pages += run.pages.len() as u32;
     }
-    tiles
+    (runs, tokens, tiles)
 }
 
 fn links(board: &Board, stage: usize, window: u64) -> [Link; 2] {

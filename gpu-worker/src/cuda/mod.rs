@@ -5,6 +5,7 @@ mod inbox;
 mod ops;
 mod peer;
 mod stage;
+mod steps;
 
 use std::path::{Path, PathBuf};
 use std::sync::atomic::AtomicU32;
@@ -46,7 +47,17 @@ fn specialization(setup: &Setup) -> Specialization {
         heads: setup.heads,
         kv_heads: setup.kv_heads,
         head_size: setup.head_size,
-        kv_f32: setup.kv_type == KvType::F32,
+        streams: geometry.streams,
+        has_shared_expert: setup.shared_expert_width > 0,
+        gated_attention: setup.gated_attention,
+        kv_bits: match setup.kv_type {
+            KvType::F32 => 32,
+            KvType::F16 => 16,
+            KvType::Int8 => 8,
+        },
+        page_bytes: setup.page_bytes(),
+        indexer: setup.indexer,
+        delta_net: setup.delta_net,
     }
 }
 

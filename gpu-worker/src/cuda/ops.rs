@@ -1,178 +1,63 @@
-//! The steps of a pass, as launches.
+//! Each step of a pass, as launches.
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use terrace_cuda::args::*;
-use terrace_cuda::{AttentionForm, Form, Launch, Ptr};
+use terrace_cuda::{AttentionForm, Form, Ptr};
 use terrace_proto::{PAGE_TOKENS, WorkerId};
 use terrace_scalar::{ExpertLayout, Formats, Pairing};
 
-use super::buffers::GRAPH_TOKENS;
+use super::buffers::{ExpertBuffers, GRAPH_TOKENS, mask_words};
 use super::stage::Rig;
-use crate::device::{Attention, Batch, COPY_PATIENCE, Forward, Matrix, Norm, Ops, Transfer};
+use super::steps::Steps;
+use crate::device::{
+    Attention, Batch, COPY_PATIENCE, DeltaNet, Join, Kind, Matrix, Norm, Ops, Recall, Transfer,
+};
 
-/// All that the launches of a pass depend on.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub struct Shape {
-    pub tokens: usize,
-    /// These two may be bounds.
-    pub tiles: usize,
-    pub outputs: usize,
-    pub streams: bool,
-    /// The window's parity, if the stream waits for the helpers. A kernel that spins is quicker, but
-    /// would keep another process off the card for a whole time slice.
-    pub waits_on: Option<u64>,
-}
-
-impl Shape {
-    /// Fits any pass of `tokens` that does not stream.
-    pub fn of_graph(rig: &Rig, tokens: usize, window: u64) -> Self {
-        Self {
-            tokens,
-            tiles: tokens
-                * (rig.setup.heads / rig.setup.kv_heads)
-                    .div_ceil(rig.kernels.tile_queries(AttentionForm::Pieces)),
-            outputs: tokens.min(rig.setup.board.geometry().output_rows),
-            streams: false,
-            waits_on: rig.setup.shares_hardware.then_some(window % 2),
-        }
-    }
-
-    pub fn attention(&self) -> AttentionForm {
-        if self.tokens <= GRAPH_TOKENS { AttentionForm::Pieces } else { AttentionForm::Whole }
-    }
-}
-
-pub struct Steps<'a> {
-    rig: &'a mut Rig,
-    shape: Shape,
-    /// A `combine`, with its layer and scale, which the next norm's kernel carries out.
-    uncombined: Option<(usize, f32)>,
-    /// The length of a row of `projected`.
-    projected_stride: usize,
-}
-
-impl<'a> Steps<'a> {
-    pub fn issue(rig: &'a mut Rig, shape: Shape, forward: &mut Forward<'_>) -> Result<()> {
-        let mut steps = Self { rig, shape, uncombined: None, projected_stride: 0 };
-        steps.begin()?;
-        forward(&mut steps)?;
-        steps.end()
-    }
-
-    fn launch<A>(&mut self, launches: impl IntoIterator<Item = Launch<A>>) -> Result<()> {
-        // SAFETY: the buffers are sized by the setup, which the pass fits; the rest is as `Ops` requires.
-        launches.into_iter().try_for_each(|launch| unsafe { self.rig.stream.launch(launch) })
-    }
-
-    fn begin(&mut self) -> Result<()> {
-        let Rig { buffers, inbox, setup, .. } = &*self.rig;
-        let (to, from) = (buffers.lists.frame.0, inbox.lists.frame.0);
-        let args = BeginArgs {
-            frame: Range { to, from, bytes: buffers.lists.pages.0 - to },
-            residual: Range::of(
-                buffers.residual,
-                inbox.residual,
-                self.shape.tokens * setup.board.geometry().hidden,
-            ),
-            changed: inbox.changed,
-            changes: inbox.changes,
-            table: buffers.table,
-            tally: buffers.tally,
-            best: buffers.best,
-            output_rows: setup.board.geometry().output_rows as u32,
-        };
-        // Later kernels read the frame and the table before they wait.
-        self.rig.stream.separate();
-        self.launch([self.rig.kernels.begin_window(args)])?;
-        self.rig.stream.separate();
-        Ok(())
-    }
-
-    fn end(&mut self) -> Result<()> {
-        let Rig { buffers, inbox, setup, .. } = &*self.rig;
-        let geometry = setup.board.geometry();
-        let args = EndArgs {
-            frame: buffers.lists.frame,
-            tally: buffers.tally,
-            best: buffers.best,
-            uses: Range::of(inbox.uses, buffers.uses, geometry.layers * geometry.experts),
-            argmax: inbox.argmax,
-            report: inbox.report,
-            finished: inbox.finished,
-        };
-        self.launch([self.rig.kernels.end_window(args)])
-    }
-
-    fn input(&self, formats: Formats) -> Activations {
-        self.rig.buffers.experts.input.only(formats)
-    }
-
-    fn expert_form(&self, layout: &ExpertLayout) -> Form {
-        let geometry = self.rig.setup.board.geometry();
-        Form::of_experts(layout, self.shape.tokens * geometry.experts_used, geometry.experts)
-    }
-
-    /// Combines if that is due, then norms `rows` rows, or hands them over if there is no norm.
-    fn residual_step(
-        &mut self,
-        rows: usize,
-        norm: Option<(Norm, Formats)>,
-        outputs: Ptr<Output>,
-    ) -> Result<()> {
-        let (buffers, uncombined) = (self.rig.buffers, self.uncombined.take());
-        let (layer, scale) = uncombined.unwrap_or_default();
-        let args = NormArgs {
-            frame: buffers.lists.frame,
-            tally: buffers.tally,
-            residual: buffers.residual,
-            rows: buffers.rows.only_if(uncombined.is_some()),
-            picks: buffers.picks,
-            weights: norm.map_or(Ptr::NULL, |(norm, _)| Ptr::at(norm.weights)),
-            outputs,
-            output: norm.map(|(_, formats)| self.input(formats)).unwrap_or_default(),
-            epsilon: norm.map_or(0.0, |(norm, _)| norm.epsilon),
-            scale,
-            layer: layer as u32,
-            stream_waits: self.shape.waits_on.is_some().into(),
-        };
-        self.launch([self.rig.kernels.norm(rows, args)])
-    }
-
-    /// Stores the products of `tokens` rows of the input, or adds them if there is a scale.
-    fn multiply(
-        &mut self,
-        matrices: &[Matrix],
-        tokens: usize,
-        output: Ptr<f32>,
-        scale: Option<f32>,
-    ) -> Result<()> {
-        let shapes: Vec<_> = matrices.iter().map(|matrix| matrix.shape).collect();
-        let args = ProjectArgs {
-            input: self.input(Formats::of(shapes.iter().map(|shape| shape.ty))),
-            output,
-            tokens: tokens as u32,
-            accumulates: scale.is_some().into(),
-            scale: scale.unwrap_or_default(),
-            ..ProjectArgs::default()
-        };
-        let matrices: Vec<_> = matrices.iter().map(|matrix| (matrix.shape, matrix.at)).collect();
-        self.launch([self.rig.kernels.project(Form::of_trunk(&shapes, tokens), &matrices, args)])
-    }
+fn weights(norm: Option<Norm>) -> Ptr<f32> {
+    norm.map_or(Ptr::NULL, |norm| Ptr::at(norm.weights))
 }
 
 impl Ops for Steps<'_> {
     fn norm(&mut self, norm: Norm, formats: Formats) -> Result<()> {
-        self.residual_step(self.shape.tokens, Some((norm, formats)), Ptr::NULL)
+        self.norm_weights = Ptr::at(norm.weights);
+        let (weights, output, epsilon) = (self.norm_weights, self.input(formats), norm.epsilon);
+        self.residual_step(NormArgs { weights, output, epsilon, ..NormArgs::default() })
     }
 
     fn project(&mut self, matrices: &[Matrix]) -> Result<()> {
         self.projected_stride = matrices.iter().map(|matrix| matrix.shape.rows).sum();
-        self.multiply(matrices, self.shape.tokens, self.rig.buffers.projected, None)
+        self.store_products(matrices, self.rows, self.rig.buffers.projected)
+    }
+
+    fn squeeze(&mut self, rank: usize, formats: Formats) -> Result<()> {
+        let args = SqueezeArgs {
+            projected: self.rig.buffers.projected,
+            injections: self.rig.buffers.injections,
+            output: self.input(formats),
+            stride: self.projected_stride as u32,
+            rank: rank as u32,
+        };
+        self.launch([self.rig.kernels.squeeze(self.rows, args)])
+    }
+
+    fn blend(&mut self, formats: Formats) -> Result<()> {
+        let buffers = self.rig.buffers;
+        let args = BlendArgs {
+            frame: buffers.lists.frame,
+            outputs: self.outputs,
+            projected: buffers.projected,
+            residual: buffers.residual,
+            gains: buffers.gains,
+            weights: self.norm_weights,
+            output: self.input(formats),
+        };
+        self.launch([self.rig.kernels.blend(self.rows, args)])
     }
 
     fn attend(&mut self, attention: &Attention, formats: Formats) -> Result<()> {
         let (buffers, form) = (self.rig.buffers, self.shape.attention());
-        let weights = |norm: Option<Norm>| norm.map_or(Ptr::NULL, |norm| Ptr::at(norm.weights));
+        let indexer = attention.indexer;
+        let any_norm = attention.q_norm.or(attention.k_norm).or(indexer.map(|indexer| indexer.q_norm));
         let args = AttentionArgs {
             frame: buffers.lists.frame,
             tokens: buffers.lists.tokens,
@@ -186,7 +71,7 @@ impl Ops for Steps<'_> {
             q_norm: weights(attention.q_norm),
             k_norm: weights(attention.k_norm),
             frequencies: Ptr::at(attention.frequencies),
-            epsilon: attention.q_norm.or(attention.k_norm).map_or(0.0, |norm| norm.epsilon),
+            epsilon: any_norm.map_or(0.0, |norm| norm.epsilon),
             scale: attention.scale * std::f32::consts::LOG2_E,
             rotary: attention.rotary as u32,
             pairs_adjacent: (attention.pairing == Pairing::Adjacent).into(),
@@ -194,12 +79,111 @@ impl Ops for Steps<'_> {
                 AttentionForm::Pieces => self.rig.setup.context_tokens.div_ceil(PAGE_TOKENS) as u32,
                 AttentionForm::Whole => 1,
             },
+            stride: self.projected_stride as u32,
+            mask_words: mask_words(&self.rig.setup) as u32,
+            masks: buffers.masks.only_if(indexer.is_some()),
+            scores: buffers.scores,
+            index_cache: indexer.map_or(Ptr::NULL, |indexer| Ptr::at(indexer.cache)),
+            index_q_norm: weights(indexer.map(|indexer| indexer.q_norm)),
+            index_k_norm: weights(indexer.map(|indexer| indexer.k_norm)),
         };
+        if indexer.is_some() {
+            self.launch(self.rig.kernels.index(self.shape.tokens, args))?;
+        }
         self.launch(self.rig.kernels.attention(form, self.shape.tokens, self.shape.tiles, args))
     }
 
+    fn recur(&mut self, delta_net: &DeltaNet, formats: Formats) -> Result<()> {
+        let (buffers, shape) =
+            (self.rig.buffers, self.rig.setup.delta_net.context("the model has no DeltaNet layers")?);
+        let states = Ptr::at(delta_net.states);
+        let args = DeltaArgs {
+            frame: buffers.lists.frame,
+            tokens: buffers.lists.tokens,
+            runs: buffers.lists.runs,
+            convolution: ConvolutionArgs {
+                inputs: buffers.projected,
+                weights: Ptr::at(delta_net.convolution),
+                histories: states.skip(shape.value_heads * shape.head_size * shape.head_size),
+                slot_floats: shape.state_floats() as u32,
+                stride: self.projected_stride as u32,
+                channels: shape.channels() as u32,
+                taps: shape.taps as u32,
+                dilation: 1,
+            },
+            states,
+            decay: Ptr::at(delta_net.decay),
+            step_bias: Ptr::at(delta_net.step_bias),
+            norm: Ptr::at(delta_net.norm.weights),
+            convolved: buffers.convolved,
+            gates: buffers.gates,
+            results: buffers.results,
+            output: self.input(formats),
+            epsilon: delta_net.norm.epsilon,
+            sigmoid_gate: shape.sigmoid_gate.into(),
+        };
+        self.launch(self.rig.kernels.delta_net(self.shape.tokens, self.shape.runs, args))
+    }
+
+    fn take_side(&mut self, width: usize, formats: Formats) -> Result<()> {
+        self.settle()?;
+        let args = SideArgs {
+            side: self.rig.inbox.side,
+            output: self.input(formats),
+            values: (self.rows * width) as u32,
+        };
+        self.launch([self.rig.kernels.take_side(args)])
+    }
+
+    fn recall(&mut self, recall: &Recall) -> Result<()> {
+        let (buffers, geometry) = (self.rig.buffers, self.rig.setup.board.geometry());
+        let channels = geometry.streams * geometry.hidden;
+        let args = RecallArgs {
+            tokens: buffers.lists.tokens,
+            convolution: ConvolutionArgs {
+                inputs: buffers.projected,
+                weights: Ptr::at(recall.convolution),
+                histories: Ptr::at(recall.states),
+                slot_floats: ((recall.taps - 1) * recall.dilation * channels) as u32,
+                stride: self.projected_stride as u32,
+                channels: channels as u32,
+                taps: recall.taps as u32,
+                dilation: recall.dilation as u32,
+            },
+            residual: buffers.residual,
+            key_norm: Ptr::at(recall.key_norm.weights),
+            query_norm: Ptr::at(recall.query_norm.weights),
+            convolution_norm: Ptr::at(recall.convolution_norm.weights),
+            epsilon: recall.key_norm.epsilon,
+        };
+        self.launch(self.rig.kernels.recall(self.rows, args))
+    }
+
+    fn join(&mut self, join: &Join) -> Result<()> {
+        let (residual, streams) = (self.rig.buffers.residual, self.rig.setup.board.geometry().streams);
+        let args = JoinArgs {
+            side: self.rig.inbox.side,
+            residual,
+            embedding_norm: Ptr::at(join.embedding_norm.weights),
+            output_norm: weights(join.output_norm),
+            hidden_norm: Ptr::at(join.hidden_norm.weights),
+            output: self.input(Formats::of([join.matrix.shape.ty])),
+            epsilon: join.hidden_norm.epsilon,
+        };
+        self.launch([self.rig.kernels.join_inputs(self.rows, args)])?;
+        self.store_products(&[join.matrix], self.rows * streams, residual)
+    }
+
     fn project_onto_residual(&mut self, matrix: Matrix, scale: f32) -> Result<()> {
-        self.multiply(&[matrix], self.shape.tokens, self.rig.buffers.residual, Some(scale))
+        let (buffers, streams) = (self.rig.buffers, self.rig.setup.board.geometry().streams as u32);
+        let args = ProjectArgs {
+            output: buffers.residual,
+            streams,
+            injections: buffers.injections,
+            scale,
+            ..ProjectArgs::default()
+        };
+        self.multiply(&[matrix], self.rows, args)
     }
 
     /// The misses of a larger window do not fit the CPU's caches.
@@ -218,6 +202,7 @@ impl Ops for Steps<'_> {
             logits: buffers.projected,
             input: self.input(layout.input_formats()),
             picks: buffers.picks,
+            shared_weights: buffers.shared_weights,
             pairs: buffers.experts.pairs,
             items: buffers.experts.items,
             bounds: buffers.experts.bounds,
@@ -238,6 +223,20 @@ impl Ops for Steps<'_> {
             watches_abort: (setup.board.geometry().stages > 1).into(),
         };
         self.launch(self.rig.kernels.route(args))
+    }
+
+    fn shared_expert(&mut self, layout: &ExpertLayout, blob: u64) -> Result<()> {
+        let (buffers, form) = (self.rig.buffers, Form::of_trunk(&layout.shapes(), self.rows));
+        let ExpertBuffers { input, hidden, .. } = buffers.experts;
+        let args = ExpertArgs {
+            blob,
+            tokens: self.rows as u32,
+            input,
+            hidden,
+            rows: buffers.shared_rows,
+            ..ExpertArgs::default()
+        };
+        self.launch(self.rig.kernels.experts(form, layout, self.rows.div_ceil(form.tokens()), args))
     }
 
     fn fetch(&mut self, bank: usize, transfers: &[Transfer]) -> Result<()> {
@@ -281,20 +280,24 @@ impl Ops for Steps<'_> {
         Ok(())
     }
 
-    fn head(&mut self, norm: Norm, matrix: Matrix, divisor: f32) -> Result<()> {
-        let (buffers, rows) = (self.rig.buffers, self.shape.outputs);
-        // Even with no outputs, one block waits for the last layer's helpers.
-        self.residual_step(rows.max(1), Some((norm, Formats::of([matrix.shape.ty]))), buffers.lists.outputs)?;
-        if rows == 0 {
-            return Ok(());
+    fn select_outputs(&mut self) -> Result<bool> {
+        // Otherwise the next norm combines the last layer's experts, and for the outputs alone.
+        if self.shape.outputs == 0 || self.rig.setup.drafts && self.shape.kind == Kind::Main {
+            self.settle()?;
         }
-        self.multiply(&[matrix], rows, buffers.logits, None)?;
-        let (frame, outputs, vocab) = (buffers.lists.frame, buffers.lists.outputs, matrix.shape.rows as u32);
+        (self.rows, self.outputs) = (self.shape.outputs, self.rig.buffers.lists.outputs);
+        Ok(self.rows > 0)
+    }
+
+    fn logits(&mut self, matrix: Matrix, divisor: f32) -> Result<()> {
+        let buffers = self.rig.buffers;
+        self.store_products(&[matrix], self.rows, buffers.logits)?;
+        let (frame, outputs, vocab) = (buffers.lists.frame, self.outputs, matrix.shape.rows as u32);
         let args = ScanArgs { frame, outputs, logits: buffers.logits, best: buffers.best, vocab, divisor };
-        self.launch([self.rig.kernels.scan_logits(rows, args)])
+        self.launch(self.rig.kernels.scan_logits(self.rows, self.shape.kind == Kind::Draft, args))
     }
 
     fn hand_over(&mut self) -> Result<()> {
-        self.residual_step(self.shape.tokens, None, Ptr::NULL)
+        self.residual_step(NormArgs { hands_over: 1, ..NormArgs::default() })
     }
 }

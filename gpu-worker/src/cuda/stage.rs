@@ -11,9 +11,9 @@ use terrace_proto::worker::Report;
 use terrace_proto::{Backoff, now_ns};
 
 use super::buffers::{Arena, GRAPH_TOKENS, StageBuffers};
-use super::inbox::Inbox;
-use super::ops::{Shape, Steps};
-use crate::device::{Address, BANKS, Forward, Outcome, Pass, Setup, StageRunner};
+use super::inbox::{Inbox, stamp};
+use super::steps::{Shape, Steps};
+use crate::device::{Address, BANKS, Forward, Kind, Outcome, Pass, Setup, StageRunner};
 
 /// While it waits for a window, the host asks the driver about faults this often.
 const FAULT_CHECK_NS: u64 = 5_000_000;
@@ -58,17 +58,17 @@ impl CudaStage {
     }
 
     /// Polls the word that the window's last kernel writes, which is sooner than the driver would tell.
-    fn await_finished(&mut self, window: u64) -> Result<()> {
+    fn await_finished(&mut self, stamp: u64) -> Result<()> {
         // SAFETY: the word is aligned, pinned for good, and only ever stored whole.
         let finished = unsafe { AtomicU64::from_ptr(self.rig.inbox.finished.0 as *mut u64) };
         let (mut backoff, mut checked_ns) = (Backoff::new(self.rig.setup.shares_hardware), now_ns());
         // Pairs with the fence in `end_window`.
-        while finished.load(Ordering::Acquire) != window {
+        while finished.load(Ordering::Acquire) != stamp {
             backoff.pause();
             if now_ns() - checked_ns > FAULT_CHECK_NS {
                 let is_idle = self.rig.stream.is_idle()?;
                 ensure!(
-                    !is_idle || finished.load(Ordering::Acquire) == window,
+                    !is_idle || finished.load(Ordering::Acquire) == stamp,
                     "the card went idle without finishing"
                 );
                 checked_ns = now_ns();
@@ -79,11 +79,11 @@ impl CudaStage {
 }
 
 impl StageRunner for CudaStage {
-    fn record(&mut self, forward: &mut Forward<'_>) -> Result<()> {
+    fn record(&mut self, kind: Kind, forward: &mut Forward<'_>) -> Result<()> {
         let geometry = *self.rig.setup.board.geometry();
         for tokens in 1..=GRAPH_TOKENS.min(geometry.window_tokens).min(geometry.cpu_tokens) {
             for window in 0..2 {
-                let shape = Shape::of_graph(&self.rig, tokens, window);
+                let shape = Shape::of_graph(&self.rig, kind, tokens, window);
                 if !self.graphs.contains_key(&shape) {
                     self.rig.stream.begin_capture()?;
                     Steps::issue(&mut self.rig, shape, forward)?;
@@ -97,7 +97,7 @@ impl StageRunner for CudaStage {
     fn run(&mut self, pass: &Pass<'_>, forward: &mut Forward<'_>) -> Result<Outcome<'_>> {
         let rig = &mut self.rig;
         let tokens = pass.runs.iter().map(|run| run.tokens).sum();
-        let shape = Shape::of_graph(rig, tokens, pass.window);
+        let shape = Shape::of_graph(rig, pass.kind, tokens, pass.window);
         // SAFETY: the stage has checked the pass, and the last `run` waited for the card.
         let tiles = unsafe {
             rig.inbox.fill(pass, &rig.setup, rig.stage, rig.kernels.tile_queries(shape.attention()))
@@ -107,18 +107,25 @@ impl StageRunner for CudaStage {
             Some(graph) => unsafe { rig.stream.replay(graph)? },
             None => Steps::issue(
                 rig,
-                Shape { tiles, outputs: pass.outputs.len(), streams: pass.streams, ..shape },
+                Shape {
+                    runs: pass.runs.len(),
+                    tiles,
+                    outputs: pass.outputs.len(),
+                    streams: pass.streams,
+                    ..shape
+                },
                 forward,
             )?,
         }
-        self.await_finished(pass.window)?;
+        self.await_finished(stamp(pass))?;
 
         let (inbox, geometry) = (&self.rig.inbox, self.rig.setup.board.geometry());
         // SAFETY: the card has written these, and leaves them until the next `run`, which needs `&mut self`.
-        let (tally, argmax, uses) = unsafe {
+        let (tally, argmax, probabilities, uses) = unsafe {
             (
                 (inbox.report.0 as *const Tally).read(),
                 std::slice::from_raw_parts(inbox.argmax.0 as *const u32, pass.outputs.len()),
+                std::slice::from_raw_parts(inbox.probabilities.0 as *const f32, pass.outputs.len()),
                 std::slice::from_raw_parts(inbox.uses.0 as *const u32, geometry.layers * geometry.experts),
             )
         };
@@ -137,7 +144,7 @@ impl StageRunner for CudaStage {
             copy_wait_ns,
             ..Report::default()
         };
-        Ok(Outcome { argmax, uses, report })
+        Ok(Outcome { argmax, probabilities, uses, report })
     }
 
     fn pull_rate(&mut self, start: Address, bytes: usize) -> Result<f64> {

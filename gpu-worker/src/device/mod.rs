@@ -89,7 +89,8 @@ impl Setup {
 
     /// The size of one of an indexer's pages: an f32 key for each position, and one for each block.
     pub fn index_page_bytes(&self) -> usize {
-        self.indexer.map_or(0, |indexer| 4 * indexer.head_size * (PAGE_TOKENS + PAGE_TOKENS / indexer.block_tokens))
+        self.indexer
+            .map_or(0, |indexer| 4 * indexer.head_size * (PAGE_TOKENS + PAGE_TOKENS / indexer.block_tokens))
     }
 
     /// Panics on the peer.

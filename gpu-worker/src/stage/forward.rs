@@ -4,40 +4,89 @@ use anyhow::Result;
 use terrace_scalar::Formats;
 
 use super::streaming::Stream;
-use super::trunk::Trunk;
-use crate::device::Ops;
+use super::trunk::{Layer, Mixer, Part, Reader, Trunk};
+use crate::device::{Kind, Matrix, Ops};
+
+fn formats_for(matrices: &[Matrix]) -> Formats {
+    Formats::of(matrices.iter().map(|matrix| matrix.shape.ty))
+}
 
 impl Trunk {
-    pub fn forward(&self, ops: &mut dyn Ops, mut stream: Option<&mut Stream<'_>>) -> Result<()> {
+    /// Panics on a draft pass without a draft layer.
+    pub fn part(&self, kind: Kind) -> &Part {
+        match kind {
+            Kind::Main => &self.main,
+            Kind::Draft => &self.draft.as_ref().expect("the stage has a draft layer").1,
+        }
+    }
+
+    pub fn forward(&self, kind: Kind, ops: &mut dyn Ops, mut stream: Option<&mut Stream<'_>>) -> Result<()> {
+        let part = self.part(kind);
         if let Some(stream) = &mut stream {
             stream.fetch_ahead(ops)?;
         }
-        for (place, layer) in self.layers.iter().enumerate() {
-            ops.norm(layer.mixer_norm, Formats::of(layer.qkv.map(|matrix| matrix.shape.ty)))?;
-            ops.project(&layer.qkv)?;
-            ops.attend(&layer.attention, Formats::of([layer.output.shape.ty]))?;
-            ops.project_onto_residual(layer.output, self.residual_scale)?;
-
-            let experts = &layer.experts;
-            ops.norm(layer.moe_norm, Formats::of([layer.router.shape.ty, experts.gate.ty, experts.up.ty]))?;
-            match self
-                .layers
-                .get(place + 1)
-                .filter(|next| ops.forecasts() && next.router.shape == layer.router.shape)
-            {
-                Some(next) => ops.project(&[layer.router, next.router])?,
-                None => ops.project(&[layer.router])?,
-            }
-            ops.route(layer.index, experts)?;
-            ops.experts(experts, None)?;
+        if let (Kind::Draft, Some((join, _))) = (kind, &self.draft) {
+            ops.join(join)?;
+        }
+        for (place, layer) in part.layers.iter().enumerate() {
+            layer.mix(ops, part.residual_scale)?;
+            layer.start_experts(ops, part.layers.get(place + 1))?;
             if let Some(stream) = &mut stream {
-                stream.compute(ops, layer.index, experts)?;
+                stream.compute(ops, layer.index, &layer.experts)?;
             }
-            ops.combine(layer.index, self.residual_scale)?;
+            ops.combine(layer.index, part.residual_scale)?;
         }
-        match &self.head {
-            Some(head) => ops.head(head.norm, head.matrix, head.divisor),
-            None => ops.hand_over(),
+        let Some(head) = &part.head else { return ops.hand_over() };
+        if ops.select_outputs()? {
+            head.reader.read(ops, formats_for(&[head.matrix]))?;
+            ops.logits(head.matrix, head.divisor)?;
         }
+        Ok(())
+    }
+}
+
+impl Reader {
+    fn read(&self, ops: &mut dyn Ops, formats: Formats) -> Result<()> {
+        let Some((down, up)) = &self.hyper else { return ops.norm(self.norm, formats) };
+        ops.norm(self.norm, formats_for(down))?;
+        ops.project(down)?;
+        ops.squeeze(up.shape.cols, formats_for(&[*up]))?;
+        ops.project(&[*up])?;
+        ops.blend(formats)
+    }
+}
+
+impl Layer {
+    fn mix(&self, ops: &mut dyn Ops, scale: f32) -> Result<()> {
+        if let Some((matrices, recall)) = &self.ngrams {
+            ops.take_side(matrices[0].shape.cols, formats_for(matrices))?;
+            ops.project(matrices)?;
+            ops.recall(recall)?;
+        }
+        self.mixer_reader.read(ops, formats_for(&self.inputs))?;
+        ops.project(&self.inputs)?;
+        match &self.mixer {
+            Mixer::Attention(attention) => ops.attend(attention, formats_for(&[self.output]))?,
+            Mixer::DeltaNet(delta_net) => ops.recur(delta_net, formats_for(&[self.output]))?,
+        }
+        ops.project_onto_residual(self.output, scale)
+    }
+
+    /// Routes, and computes what the stage has at hand while its helpers compute the rest.
+    fn start_experts(&self, ops: &mut dyn Ops, next: Option<&Self>) -> Result<()> {
+        let forecast =
+            next.map(|next| next.router).filter(|next| ops.forecasts() && next.shape == self.router.shape);
+        let routers: Vec<_> = [self.router]
+            .into_iter()
+            .chain(forecast)
+            .chain(self.shared.iter().map(|shared| shared.weight))
+            .collect();
+        let experts = [&self.experts].into_iter().chain(self.shared.iter().map(|shared| &shared.layout));
+        let types = experts.flat_map(|layout| [layout.gate.ty, layout.up.ty]);
+        self.moe_reader.read(ops, Formats::of(types.chain(routers.iter().map(|matrix| matrix.shape.ty))))?;
+        ops.project(&routers)?;
+        ops.route(self.index, &self.experts)?;
+        ops.experts(&self.experts, None)?;
+        self.shared.iter().try_for_each(|shared| ops.shared_expert(&shared.layout, shared.blob))
     }
 }

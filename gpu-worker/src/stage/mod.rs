@@ -1,6 +1,8 @@
 //! A stage: takes windows from the coordinator, and runs its layers on them.
 
 mod forward;
+mod input;
+mod placer;
 mod streaming;
 mod table;
 mod trunk;
@@ -9,15 +11,17 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, TryRecvError};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use terrace_model::{Model, Spec};
-use terrace_proto::worker::{Finished, KvType, LoadRequest, Loaded, Report, Window, event};
-use terrace_proto::{Board, Events, Helper, NO_TOKEN, PAGE_TOKENS, Timings, now_ns};
+use terrace_proto::worker::{Finished, LoadRequest, Loaded, Report, Window, event};
+use terrace_proto::{Board, Events, Helper, Timings, now_ns};
 
+use self::input::{Input, Limits, embed};
+use self::placer::Capacity;
 use self::streaming::{Staging, Stream};
 use self::table::Table;
 use self::trunk::Trunk;
-use crate::device::{Address, Bases, Device, OutputRow, Pass, Run, Setup, StageRunner};
+use crate::device::{Address, Bases, Device, Kind, Pass, Setup, StageRunner};
 use crate::slots::EarlierRounds;
 use crate::store::Store;
 
@@ -26,38 +30,27 @@ const POLL_NS: u64 = 1_000_000;
 
 /// What a stage will allocate, apart from its runner's scratch memory.
 pub struct StageNeeds {
-    index: usize,
     layers: Range<usize>,
-    trunk_bytes: usize,
-    kv_pages: usize,
-    page_bytes: usize,
+    capacity: Capacity,
     staging: Staging,
 }
 
 impl StageNeeds {
     pub fn new(spec: &Spec, setup: &Setup, request: &LoadRequest) -> Self {
         let layers = request.first_layer as usize..request.end_layer as usize;
-        let cell_bytes = match setup.kv_type {
-            KvType::F16 => 2,
-            KvType::F32 => 4,
-        };
-        Self {
-            index: setup.stage(),
-            trunk_bytes: Trunk::bytes(spec, layers.clone()),
+        let capacity = Capacity {
             kv_pages: request.kv_pages as usize,
-            page_bytes: 2 * PAGE_TOKENS * spec.kv_heads * spec.head_size * cell_bytes,
-            staging: Staging::new(&spec.layers[layers.clone()], setup.board.geometry()),
-            layers,
-        }
+            page_bytes: setup.page_bytes(),
+            index_page_bytes: setup.index_page_bytes(),
+            state_slots: request.state_slots as usize,
+        };
+        Self { capacity, staging: Staging::new(&spec.layers[layers.clone()], setup.board.geometry()), layers }
     }
 
-    pub fn bytes(&self) -> Loaded {
-        Loaded {
-            trunk_bytes: self.trunk_bytes as u64,
-            kv_bytes: (self.layers.len() * self.kv_pages * self.page_bytes) as u64,
-            scratch_bytes: self.staging.bytes() as u64,
-            free_bytes: 0,
-        }
+    pub fn bytes(&self, spec: &Spec) -> Loaded {
+        let [trunk_bytes, kv_bytes] =
+            Trunk::bytes(spec, self.layers.clone(), self.capacity).map(|bytes| bytes as u64);
+        Loaded { trunk_bytes, kv_bytes, scratch_bytes: self.staging.bytes() as u64, free_bytes: 0 }
     }
 }
 
@@ -66,8 +59,7 @@ pub struct Stage {
     board: Arc<Board>,
     index: usize,
     polls: bool,
-    kv_pages: usize,
-    context_tokens: usize,
+    limits: Limits,
     trunk: Trunk,
     runner: Box<dyn StageRunner>,
     table: Table,
@@ -75,35 +67,46 @@ pub struct Stage {
     store: Option<Arc<Store>>,
     bases: Bases,
     embeddings: Vec<f32>,
+    side: Vec<f32>,
     /// Of the last window; empty if it was aborted.
     last_argmax: Vec<u32>,
 }
 
+/// A window on its way through its passes.
+struct Work<'a> {
+    window: &'a Window,
+    input: Input<'a>,
+    streams: bool,
+    cpu_is_awake: bool,
+    finished: Finished,
+}
+
 impl Stage {
     pub fn load(device: &dyn Device, model: &Arc<Model>, setup: &Setup, needs: &StageNeeds) -> Result<Self> {
+        let (StageNeeds { layers, capacity, staging }, experts) = (needs, model.spec().experts);
         // Compiling or loading the kernels takes about as long as uploading.
         let (runner, trunk) = std::thread::scope(|scope| {
-            let trunk = scope.spawn(|| {
-                Trunk::load(device, model, needs.layers.clone(), needs.kv_pages * needs.page_bytes)
-            });
+            let trunk = scope.spawn(|| Trunk::load(device, model, layers.clone(), *capacity));
             (device.stage(setup), trunk.join().expect("a panic ends the process"))
         });
         Ok(Self {
             model: Arc::clone(model),
             board: Arc::clone(&setup.board),
-            index: needs.index,
+            index: setup.stage(),
             polls: !setup.shares_hardware,
-            kv_pages: needs.kv_pages,
-            context_tokens: setup.context_tokens,
+            limits: Limits {
+                geometry: *setup.board.geometry(),
+                capacity: *capacity,
+                context_tokens: setup.context_tokens,
+            },
             trunk: trunk?,
             runner: runner?,
-            table: Table::new(
-                needs.layers.start * model.spec().experts..needs.layers.end * model.spec().experts,
-            ),
-            staging: needs.staging,
+            table: Table::new(layers.start * experts..layers.end * experts),
+            staging: *staging,
             store: None,
-            bases: Bases { staging: device.allocate(needs.staging.bytes())?, ..Bases::default() },
+            bases: Bases { staging: device.allocate(staging.bytes())?, ..Bases::default() },
             embeddings: Vec::new(),
+            side: Vec::new(),
             last_argmax: Vec::new(),
         })
     }
@@ -111,7 +114,8 @@ impl Stage {
     pub fn prepare(&mut self, store: Arc<Store>, slots: Address) -> Result<()> {
         self.bases = Bases { slots, store: store.base(), ..self.bases };
         self.store = Some(store);
-        self.runner.record(&mut |ops| self.trunk.forward(ops, None))
+        let mut kinds = [Kind::Main].into_iter().chain(self.trunk.draft.as_ref().map(|_| Kind::Draft));
+        kinds.try_for_each(|kind| self.runner.record(kind, &mut |ops| self.trunk.forward(kind, ops, None)))
     }
 
     pub fn pull_rate(&mut self) -> Result<f64> {
@@ -147,7 +151,7 @@ impl Stage {
     fn run(&mut self, window: &Window) -> Result<Finished> {
         let started_ns = now_ns();
         self.table.apply(&window.table)?;
-        let (runs, outputs) = self.check(window)?;
+        let input = Input::new(window, &self.limits, &self.last_argmax)?;
         let board = Arc::clone(&self.board);
         let mailboxes: Vec<_> = board.mailboxes(self.index, window.id).collect();
         let timings = |helper: Helper| {
@@ -156,13 +160,26 @@ impl Stage {
         let before = Helper::ALL.map(timings);
 
         let mut finished = None;
-        if mailboxes.iter().all(|mailbox| mailbox.doorbell().arm(window.id)) && self.embed(window)? {
-            let tokens: usize = runs.iter().map(|run| run.tokens).sum();
-            let streams = tokens > board.geometry().cpu_tokens;
-            let needs_cpu = !streams && self.may_need_cpu(window)?;
-            let needed = mailboxes.iter().zip([needs_cpu, window.use_peer]).filter(|(_, needed)| *needed);
+        if let Some(input) =
+            input.filter(|_| mailboxes.iter().all(|mailbox| mailbox.doorbell().arm(window.id)))
+        {
+            let streams = input.tokens.len() > board.geometry().cpu_tokens;
+            let cpu_is_awake = !streams && self.may_need_cpu(window)?;
+            let needed = mailboxes.iter().zip([cpu_is_awake, window.use_peer]).filter(|(_, needed)| *needed);
             needed.for_each(|(mailbox, _)| mailbox.open());
-            finished = Some(self.pass(window, (&runs, &outputs), streams, needs_cpu)?);
+            let mut work = Work {
+                window,
+                input,
+                streams,
+                cpu_is_awake,
+                finished: Finished { window: window.id, ..Finished::default() },
+            };
+            self.main_pass(&mut work)?;
+            if self.trunk.draft.is_some() && !mailboxes[0].doorbell().is_aborted(window.id) {
+                embed(&self.model, &work.input.following_tokens(&work.finished.argmax), 1, &mut self.side)?;
+                self.pass(Kind::Draft, &mut work)?;
+            }
+            finished = Some(work.finished);
             mailboxes.iter().for_each(|mailbox| mailbox.close());
         }
 
@@ -192,80 +209,28 @@ impl Stage {
         Ok(in_file > 0 || (in_ram > 0 && !pulls_all))
     }
 
-    /// Everything that a kernel would index by.
-    fn check<'a>(&self, window: &'a Window) -> Result<(Vec<Run<'a>>, Vec<OutputRow>)> {
-        let (mut runs, mut outputs, mut tokens) = (Vec::new(), Vec::new(), 0);
-        for span in &window.spans {
-            let (position, count) = (span.position as usize, span.tokens.len());
-            let pages = span
-                .pages
-                .get(..(position + count).div_ceil(PAGE_TOKENS))
-                .context("a span has too few pages")?;
-            ensure!(
-                count > 0 && span.outputs as usize <= count,
-                "a span has {count} tokens and {} outputs",
-                span.outputs
-            );
-            ensure!(position + count <= self.context_tokens, "a span ends past the context");
-            ensure!(
-                pages.iter().all(|&page| (page as usize) < self.kv_pages),
-                "a page lies outside the KV cache"
-            );
-            runs.push(Run { position, tokens: count, pages });
-            tokens += count;
-            outputs.extend(
-                (tokens - span.outputs as usize..tokens)
-                    .map(|token| OutputRow { token, logits: span.logits }),
-            );
+    fn main_pass(&mut self, work: &mut Work<'_>) -> Result<()> {
+        if self.index == 0 {
+            embed(&self.model, &work.input.tokens, self.model.spec().streams, &mut self.embeddings)?;
         }
-        let geometry = self.board.geometry();
-        ensure!(
-            (1..=geometry.window_tokens).contains(&tokens)
-                && outputs.len().max(runs.len() - 1) <= geometry.output_rows,
-            "{} spans with {tokens} tokens and {} outputs do not fit a window",
-            runs.len(),
-            outputs.len()
-        );
-        if self.index + 1 < geometry.stages {
-            outputs.clear();
+        self.side.clear();
+        if self.trunk.main.layers.iter().any(|layer| layer.ngrams.is_some()) {
+            work.input.ngram_rows(&self.model, &mut self.side)?;
         }
-        Ok((runs, outputs))
+        self.pass(Kind::Main, work)
     }
 
-    /// The first stage looks its tokens up. False if one follows a window that gave none.
-    fn embed(&mut self, window: &Window) -> Result<bool> {
-        self.embeddings.clear();
-        for span in window.spans.iter().filter(|_| self.index == 0) {
-            let first = match span.follows_row.map(|row| self.last_argmax.get(row as usize)) {
-                None => span.tokens[0],
-                Some(None | Some(&NO_TOKEN)) => return Ok(false),
-                Some(Some(&token)) => token,
-            };
-            for &token in [first].iter().chain(&span.tokens[1..]) {
-                let start = self.embeddings.len();
-                self.embeddings.resize(start + self.model.spec().hidden, 0.0);
-                self.model.embed(token, &mut self.embeddings[start..])?;
-            }
-        }
-        Ok(true)
-    }
-
-    fn pass(
-        &mut self,
-        window: &Window,
-        (runs, outputs): (&[Run<'_>], &[OutputRow]),
-        streams: bool,
-        cpu_is_awake: bool,
-    ) -> Result<Finished> {
+    fn pass(&mut self, kind: Kind, work: &mut Work<'_>) -> Result<()> {
         let (store, spec) = (self.store.as_deref().context("the stage has no store")?, self.model.spec());
-        let layers = self.trunk.layers();
-        let mut stream = streams.then(|| {
-            Stream::plan(&self.model, store, (self.staging, self.bases.staging), &self.table, layers.clone())
-        });
-        let residual = match self.index.checked_sub(1) {
-            None => &self.embeddings[..],
-            Some(previous) => {
-                let values = runs.iter().map(|run| run.tokens * spec.hidden).sum();
+        let (part, Work { window, input, .. }) = (self.trunk.part(kind), &*work);
+        let staging = (self.staging, self.bases.staging);
+        let mut stream =
+            work.streams.then(|| Stream::plan(&self.model, store, staging, &self.table, part.layers()));
+        let residual = match (kind, self.index.checked_sub(1)) {
+            (Kind::Draft, _) => &[],
+            (Kind::Main, None) => &self.embeddings[..],
+            (Kind::Main, Some(previous)) => {
+                let values = input.tokens.len() * spec.streams * spec.hidden;
                 // SAFETY: the window fits the geometry, and the stage before has finished it and is sent
                 // no other window of this parity until we have.
                 unsafe { std::slice::from_raw_parts(self.board.residual(previous, window.id), values) }
@@ -273,30 +238,50 @@ impl Stage {
         };
         let pass = Pass {
             window: window.id,
-            runs,
+            kind,
+            runs: &input.runs,
             residual,
-            outputs,
+            side: &self.side,
+            outputs: if part.head.is_some() { &input.outputs } else { &[] },
             table: &self.table.take_changes(stream.as_ref().map_or(&[], Stream::entries)),
             bases: Bases { pullable_bytes: store.registered_bytes()?, ..self.bases },
-            streams,
-            cpu_is_awake,
+            streams: work.streams,
+            cpu_is_awake: work.cpu_is_awake,
             pull_share: window.pull_share,
             wait_for_copies: window.wait_for_copies,
         };
-        let outcome = self.runner.run(&pass, &mut |ops| self.trunk.forward(ops, stream.as_mut()))?;
+        let outcome = self.runner.run(&pass, &mut |ops| self.trunk.forward(kind, ops, stream.as_mut()))?;
 
-        let own = layers.start * spec.experts..layers.end * spec.experts;
-        let uses = (own.start as u32..).zip(outcome.uses[own].iter().copied());
-        let (used_experts, use_counts) = uses.filter(|&(_, count)| count > 0).unzip();
-        let file_reads = outcome.report.file_reads + stream.map_or(0, |stream| stream.file_reads());
-        let report = Some(Report { file_reads, ..outcome.report });
-        Ok(Finished {
-            window: window.id,
-            aborted: false,
-            argmax: outcome.argmax.to_vec(),
-            used_experts,
-            use_counts,
-            report,
-        })
+        let finished = &mut work.finished;
+        let own = part.layers().start * spec.experts..part.layers().end * spec.experts;
+        for (expert, &count) in (own.start as u32..).zip(&outcome.uses[own]).filter(|&(_, &count)| count > 0)
+        {
+            finished.used_experts.push(expert);
+            finished.use_counts.push(count);
+        }
+        let report = finished.report.get_or_insert_default();
+        add_counts(report, &outcome.report);
+        report.file_reads += stream.map_or(0, |stream| stream.file_reads());
+        match kind {
+            Kind::Main => finished.argmax = outcome.argmax.to_vec(),
+            Kind::Draft => {
+                (finished.draft_tokens, finished.draft_probabilities) =
+                    (outcome.argmax.to_vec(), outcome.probabilities.to_vec())
+            }
+        }
+        Ok(())
     }
+}
+
+/// Adds a runner's part of a report.
+fn add_counts(total: &mut Report, pass: &Report) {
+    total.hits += pass.hits;
+    total.peer_hits += pass.peer_hits;
+    total.misses += pass.misses;
+    total.cpu_experts += pass.cpu_experts;
+    total.pulled_experts += pass.pulled_experts;
+    total.file_reads += pass.file_reads;
+    total.cpu_wait_ns += pass.cpu_wait_ns;
+    total.peer_wait_ns += pass.peer_wait_ns;
+    total.copy_wait_ns += pass.copy_wait_ns;
 }

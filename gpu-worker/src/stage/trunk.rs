@@ -1,18 +1,23 @@
-//! A stage's share of the model's dense weights, and its KV cache, on the device.
+//! A stage's share of the model's dense weights on the device, with its KV cache and recurrent states.
 
 use std::ops::Range;
 
 use anyhow::Result;
-use terrace_model::{Mixer, Model, Spec, Tensor};
+use terrace_model::{self as model, Model, Spec};
 use terrace_scalar::ExpertLayout;
 
-use crate::device::{Address, Attention, Device, Matrix, Norm};
-use crate::uploader::{Upload, Uploader};
-
-const ALIGN_BYTES: usize = 256;
-const UPLOAD_BYTES: usize = 2 << 20;
+use super::placer::{Capacity, Placer};
+use crate::device::{Address, Attention, DeltaNet, Device, Indexer, Join, Matrix, Norm, Recall};
+use crate::setup::mixer_matrices;
 
 pub struct Trunk {
+    pub main: Part,
+    /// On the last stage of a model with a draft layer.
+    pub draft: Option<(Join, Part)>,
+}
+
+/// What one pass runs.
+pub struct Part {
     pub layers: Vec<Layer>,
     pub residual_scale: f32,
     /// On the last stage.
@@ -21,140 +26,174 @@ pub struct Trunk {
 
 pub struct Layer {
     pub index: usize,
-    pub mixer_norm: Norm,
-    pub qkv: [Matrix; 3],
-    pub attention: Attention,
+    /// The key and value matrices, and what follows them.
+    pub ngrams: Option<([Matrix; 2], Recall)>,
+    pub mixer_reader: Reader,
+    pub inputs: Vec<Matrix>,
+    pub mixer: Mixer,
     pub output: Matrix,
-    pub moe_norm: Norm,
+    pub moe_reader: Reader,
     pub router: Matrix,
     pub experts: ExpertLayout,
+    pub shared: Option<SharedExpert>,
+}
+
+pub enum Mixer {
+    Attention(Attention),
+    DeltaNet(DeltaNet),
+}
+
+pub struct Reader {
+    pub norm: Norm,
+    /// A hyper-connection's matrices, down and up.
+    pub hyper: Option<(Vec<Matrix>, Matrix)>,
+}
+
+pub struct SharedExpert {
+    pub layout: ExpertLayout,
+    pub blob: Address,
+    pub weight: Matrix,
 }
 
 pub struct Head {
-    pub norm: Norm,
+    pub reader: Reader,
     pub matrix: Matrix,
     pub divisor: f32,
 }
 
-enum Source<'a> {
-    Floats(&'a Tensor),
-    Frequencies(terrace_model::Rope),
-    Tiles(&'a Tensor, Range<usize>),
-}
-
-/// Hands out addresses in one allocation, and notes what belongs at each.
-struct Placer<'a> {
-    next: Address,
-    epsilon: f32,
-    uploads: Vec<Upload<Source<'a>>>,
-}
-
-impl<'a> Placer<'a> {
-    fn take(&mut self, bytes: usize) -> Address {
-        let at = self.next;
-        self.next += bytes.next_multiple_of(ALIGN_BYTES) as u64;
-        at
-    }
-
-    fn place(&mut self, floats: usize, what: Source<'a>) -> Address {
-        let to = self.take(4 * floats);
-        self.uploads.push(Upload { to, bytes: 4 * floats, what });
-        to
-    }
-
-    fn norm(&mut self, tensor: &'a Tensor) -> Norm {
-        Norm { weights: self.place(tensor.shape.cols, Source::Floats(tensor)), epsilon: self.epsilon }
-    }
-
-    fn matrix(&mut self, tensor: &'a Tensor) -> Matrix {
-        let shape = tensor.shape;
-        let (at, step) = (self.take(shape.tiled_bytes()), (UPLOAD_BYTES / shape.tile_bytes()).max(1));
-        self.uploads.extend((0..shape.tiles()).step_by(step).map(|first| {
-            let tiles = first..shape.tiles().min(first + step);
-            let (to, bytes) = (at + (first * shape.tile_bytes()) as u64, tiles.len() * shape.tile_bytes());
-            Upload { to, bytes, what: Source::Tiles(tensor, tiles) }
-        }));
-        Matrix { shape, at }
-    }
-
-    fn trunk(
-        &mut self,
-        spec: &'a Spec,
-        layers: Range<usize>,
-        caches: impl Iterator<Item = Address>,
-    ) -> Trunk {
-        let is_last = layers.end == spec.layers.len();
-        let layers = layers.zip(caches).map(|(index, cache)| {
-            let layer = &spec.layers[index];
-            let Mixer::Attention(mixer) = &layer.mixer;
-            Layer {
-                index,
-                mixer_norm: self.norm(&layer.mixer_norm),
-                qkv: [&mixer.q, &mixer.k, &mixer.v].map(|tensor| self.matrix(tensor)),
-                attention: Attention {
-                    q_norm: mixer.q_norm.as_ref().map(|tensor| self.norm(tensor)),
-                    k_norm: mixer.k_norm.as_ref().map(|tensor| self.norm(tensor)),
-                    rotary: mixer.rope.rotary,
-                    pairing: mixer.rope.pairing,
-                    frequencies: self.place(mixer.rope.rotary / 2, Source::Frequencies(mixer.rope)),
-                    scale: mixer.scale,
-                    cache,
-                },
-                output: self.matrix(&mixer.output),
-                moe_norm: self.norm(&layer.moe_norm),
-                router: self.matrix(&layer.router),
-                experts: layer.experts.layout,
-            }
-        });
-        Trunk {
-            layers: layers.collect(),
-            residual_scale: spec.residual_scale,
-            head: is_last.then(|| Head {
-                norm: self.norm(&spec.output_norm),
-                matrix: self.matrix(&spec.output),
-                divisor: spec.logit_divisor,
-            }),
-        }
-    }
-}
-
 impl Trunk {
-    /// Without the KV cache. Embeddings are not among them: the host looks those up.
-    pub fn bytes(spec: &Spec, layers: Range<usize>) -> usize {
-        let mut placer = Placer { next: 0, epsilon: spec.norm_epsilon, uploads: Vec::new() };
-        placer.trunk(spec, layers, std::iter::repeat(0));
-        placer.next as usize
+    /// The bytes of its weights, and of its pages and states. The host looks embeddings up.
+    pub fn bytes(spec: &Spec, layers: Range<usize>, capacity: Capacity) -> [usize; 2] {
+        let mut placer = Placer::new(spec, capacity, [0; 2]);
+        placer.trunk(layers);
+        placer.ends().map(|end| end as usize)
     }
 
-    /// With `cache_bytes` of KV cache for each layer.
     pub fn load(
         device: &dyn Device,
         model: &Model,
         layers: Range<usize>,
-        cache_bytes: usize,
+        capacity: Capacity,
     ) -> Result<Self> {
-        let spec = model.spec();
-        let caches = (device.allocate(layers.len() * cache_bytes)?..).step_by(cache_bytes);
-        let next = device.allocate(Self::bytes(spec, layers.clone()))?;
-        let mut placer = Placer { next, epsilon: spec.norm_epsilon, uploads: Vec::new() };
-        let trunk = placer.trunk(spec, layers, caches);
-
-        let largest_bytes = placer.uploads.iter().map(|upload| upload.bytes).fold(0, usize::max);
-        let fill = |source: &Source<'_>, bytes: &mut [u8]| {
-            match source {
-                Source::Floats(tensor) => bytes.copy_from_slice(bytemuck::cast_slice(&model.floats(tensor))),
-                Source::Frequencies(rope) => bytes.copy_from_slice(bytemuck::cast_slice(&rope.frequencies())),
-                Source::Tiles(tensor, tiles) => model.read_tiled(tensor, tiles.clone(), bytes)?,
-            }
-            Ok(())
-        };
-        // SAFETY: the placer gave out disjoint parts of a new allocation, which its dry run sized.
-        unsafe { Uploader::new(device, largest_bytes)?.upload(&placer.uploads, fill)? };
+        let [weight_bytes, cache_bytes] = Self::bytes(model.spec(), layers.clone(), capacity);
+        let mut placer = Placer::new(
+            model.spec(),
+            capacity,
+            [device.allocate(weight_bytes)?, device.allocate(cache_bytes)?],
+        );
+        let trunk = placer.trunk(layers);
+        // SAFETY: the allocation is new, and a dry run of the same placements sized it.
+        unsafe { placer.upload(device, model)? };
         Ok(trunk)
     }
+}
 
+impl Part {
     pub fn layers(&self) -> Range<usize> {
         let first = self.layers.first().map_or(0, |layer| layer.index);
         first..first + self.layers.len()
+    }
+}
+
+impl<'a> Placer<'a> {
+    fn trunk(&mut self, layers: Range<usize>) -> Trunk {
+        let (spec, main_end) = (self.spec, self.spec.main_layers());
+        let output = (layers.end >= main_end).then(|| self.matrix(&spec.output));
+        let main = self.part(layers.start..layers.end.min(main_end), &spec.output_reader, output);
+        let draft = spec.draft.as_ref().zip(main.head.as_ref()).map(|(draft, head)| {
+            let join = Join {
+                embedding_norm: self.norm(&draft.embedding_norm),
+                output_norm: (spec.streams == 1).then_some(head.reader.norm),
+                hidden_norm: self.norm(&draft.hidden_norm),
+                matrix: self.matrix(&draft.join),
+            };
+            (join, self.part(main_end..spec.layers.len(), &draft.output_reader, output))
+        });
+        Trunk { main, draft }
+    }
+
+    fn part(&mut self, layers: Range<usize>, reader: &'a model::Reader, output: Option<Matrix>) -> Part {
+        Part {
+            layers: layers.map(|index| self.layer(index)).collect(),
+            residual_scale: self.spec.residual_scale,
+            head: output.map(|matrix| Head {
+                reader: self.reader(reader),
+                matrix,
+                divisor: self.spec.logit_divisor,
+            }),
+        }
+    }
+
+    fn layer(&mut self, index: usize) -> Layer {
+        let layer = &self.spec.layers[index];
+        let (inputs, output) = mixer_matrices(&layer.mixer);
+        Layer {
+            index,
+            ngrams: layer.ngrams.as_ref().map(|ngrams| self.ngrams(ngrams)),
+            mixer_reader: self.reader(&layer.mixer_reader),
+            inputs: inputs.into_iter().map(|tensor| self.matrix(tensor)).collect(),
+            mixer: match &layer.mixer {
+                model::Mixer::Attention(attention) => Mixer::Attention(self.attention(attention)),
+                model::Mixer::DeltaNet(delta_net) => Mixer::DeltaNet(self.delta_net(delta_net)),
+            },
+            output: self.matrix(output),
+            moe_reader: self.reader(&layer.moe_reader),
+            router: self.matrix(&layer.router),
+            experts: layer.experts.layout,
+            shared: layer.shared.as_ref().map(|shared| SharedExpert {
+                layout: shared.expert.layout,
+                blob: self.blob(&shared.expert),
+                weight: self.matrix(&shared.weight),
+            }),
+        }
+    }
+
+    fn reader(&mut self, reader: &'a model::Reader) -> Reader {
+        Reader {
+            norm: self.norm(&reader.norm),
+            hyper: reader.hyper.as_ref().map(|hyper| {
+                (hyper.down.iter().map(|tensor| self.matrix(tensor)).collect(), self.matrix(&hyper.up))
+            }),
+        }
+    }
+
+    fn attention(&mut self, attention: &'a model::Attention) -> Attention {
+        Attention {
+            q_norm: attention.q_norm.as_ref().map(|tensor| self.norm(tensor)),
+            k_norm: attention.k_norm.as_ref().map(|tensor| self.norm(tensor)),
+            rotary: attention.rope.rotary,
+            pairing: attention.rope.pairing,
+            frequencies: self.frequencies(attention.rope),
+            scale: attention.scale,
+            cache: self.pages(self.capacity.page_bytes),
+            indexer: attention.indexer.as_ref().map(|indexer| Indexer {
+                q_norm: self.norm(&indexer.q_norm),
+                k_norm: self.norm(&indexer.k_norm),
+                cache: self.pages(self.capacity.index_page_bytes),
+            }),
+        }
+    }
+
+    fn delta_net(&mut self, delta_net: &'a model::DeltaNet) -> DeltaNet {
+        DeltaNet {
+            convolution: self.floats(&delta_net.convolution),
+            decay: self.floats(&delta_net.decay),
+            step_bias: self.floats(&delta_net.step_bias),
+            norm: self.norm(&delta_net.norm),
+            states: self.states(self.spec.delta_net.map_or(0, |shape| shape.state_floats())),
+        }
+    }
+
+    fn ngrams(&mut self, ngrams: &'a model::Ngrams) -> ([Matrix; 2], Recall) {
+        let recall = Recall {
+            key_norm: self.norm(&ngrams.key_norm),
+            query_norm: self.norm(&ngrams.query_norm),
+            convolution_norm: self.norm(&ngrams.convolution_norm),
+            convolution: self.floats(&ngrams.convolution),
+            taps: ngrams.taps,
+            dilation: ngrams.dilation,
+            states: self.states((ngrams.taps - 1) * ngrams.dilation * self.spec.streams * self.spec.hidden),
+        };
+        ([&ngrams.key, &ngrams.value].map(|tensor| self.matrix(tensor)), recall)
     }
 }

@@ -21,7 +21,7 @@ INLINE void await_previous_kernel() {
 
 // Without this call, the next kernel starts only once this one has awaited the one before.
 INLINE void admit_next_kernel() {
-#if __CUDA_ARCH__ >= 900 && (1+0)
+#if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 #endif
 }
@@ -78,10 +78,28 @@ INLINE u32 warp_max(u32 value) {
 #endif
 }
 
-INLINE float warp_sum(float value) {
-    UNROLL for (int step = 16; step; step /= 2) value += __shfl_xor_sync(ALL_LANES, value, step);
+// Over LANES neighbouring lanes, which call it together.
+template <u32 LANES>
+INLINE float team_sum(float value) {
+    const u32 team = ALL_LANES >> 32 - LANES << lane() / LANES * LANES;
+    UNROLL for (u32 step = LANES / 2; step; step /= 2) value += __shfl_xor_sync(team, value, step);
     return value;
 }
+
+INLINE float warp_sum(float value) { return team_sum<32>(value); }
+
+INLINE float4 operator*(float4 a, float4 b) { return {a.x * b.x, a.y * b.y, a.z * b.z, a.w * b.w}; }
+INLINE float4 operator*(float4 a, float b) { return a * float4{b, b, b, b}; }
+INLINE float add_dot(float sum, float4 a, float4 b) { return fmaf(a.w, b.w, fmaf(a.z, b.z, fmaf(a.y, b.y, fmaf(a.x, b.x, sum)))); }
+
+INLINE float4 add_scaled(float4 sum, float scale, float4 a) {
+    return {fmaf(scale, a.x, sum.x), fmaf(scale, a.y, sum.y), fmaf(scale, a.z, sum.z), fmaf(scale, a.w, sum.w)};
+}
+
+// For the trunk, which need only agree with itself.
+INLINE float sigmoid(float x) { return 1.0f / (1.0f + expf(-x)); }
+INLINE float4 sigmoid(float4 x) { return {sigmoid(x.x), sigmoid(x.y), sigmoid(x.z), sigmoid(x.w)}; }
+INLINE float silu(float x) { return x * sigmoid(x); }
 
 constexpr float ROUNDER = 12582912.0f;
 

@@ -113,7 +113,7 @@ INLINE void project(const ProjectArgs& a) {
     admit_next_kernel();
     Weights matrix = a.matrices[0];
     u32 block = blockIdx.x, column = 0;
-    UNROLL for (int next = 1; next < 3; next++) {
+    UNROLL for (int next = 1; next < MOST_MATRICES; next++) {
         const u32 blocks = (matrix.rows + ROWS - 1) / ROWS;
         if (block < blocks) break;
         block -= blocks, column += matrix.rows, matrix = a.matrices[next];
@@ -125,11 +125,30 @@ INLINE void project(const ProjectArgs& a) {
         // A vocabulary's size may be odd, so rows are stored one by one.
         float* out = a.output + size_t(first + token) * a.output_stride + column + ROWS * block + row;
         const float4 four = Form::four(shared, token, row);
-        float values[4] = {four.x, four.y, four.z, four.w};
-        UNROLL for (u32 i = 0; i < 4; i++) values[i] = a.accumulates && row + i < rows ? fmaf(a.scale, values[i], out[i]) : values[i];
-        UNROLL for (u32 i = 0; i < 4; i++) if (row + i < rows) out[i] = values[i];
+        const float values[4] = {four.x, four.y, four.z, four.w};
+        UNROLL for (u32 i = 0; i < 4; i++) if (!a.streams && row + i < rows) out[i] = values[i];
+        _Pragma("unroll 1") for (u32 stream = 0; stream < a.streams; stream++) {
+            float4& x = *(float4*)(out + stream * matrix.rows);
+            x = add_scaled(x, a.streams > 1 ? a.scale * a.injections[(first + token) * a.streams + stream] : a.scale, four);
+        }
     });
 }
+
+// The items of a launch. A shared expert has no list: its items are the tokens in order. Loads go through
+// L2, so that even before `await_previous_kernel` they cannot see an older layer's.
+template <class Form>
+struct Items {
+    const ExpertArgs& a;
+
+    INLINE u32 begin() const { return a.items ? __ldcg(a.bounds) : 0; }
+    INLINE u32 end() const { return a.items ? __ldcg(a.bounds + 1) : (a.tokens + Form::TOKENS - 1) / Form::TOKENS; }
+
+    INLINE Item operator[](u32 index) const {
+        if (!a.items) return {a.blob, index * Form::TOKENS, u16(min(Form::TOKENS, a.tokens - index * Form::TOKENS))};
+        const Item* from = a.items + index;
+        return {__ldcg(&from->blob), __ldcg(&from->first), __ldcg(&from->count), __ldcg(&from->pulled)};
+    }
+};
 
 // Asks for this block's share of a matrix.
 INLINE void prefetch_share(const Weights& matrix, u64 blob) {
@@ -145,10 +164,11 @@ INLINE void gate_up(const ExpertArgs& a) {
     __shared__ typename Form::Shared shared;
     await_previous_kernel();
     const u32 mine = warp() % Form::TILES, first_row = ROWS * blockIdx.x;
-    _Pragma("unroll 1") for (u32 index = a.bounds[0] + blockIdx.y, end = a.bounds[1]; index < end; index += gridDim.y) {
-        const Item item = a.items[index];
+    const Items<Form> items = {a};
+    _Pragma("unroll 1") for (u32 index = items.begin() + blockIdx.y, end = items.end(); index < end; index += gridDim.y) {
+        const Item item = items[index];
         // Memory stays busy while the first segments are multiplied, and until `down` has started.
-        if (Form::TOKENS == NARROW_TOKENS && !item.pulled && warp() < (3+0)) prefetch_share(warp() == 0 ? a.gate : warp() == 1 ? a.up : a.down, item.blob);
+        if (Form::TOKENS == NARROW_TOKENS && !item.pulled && warp() < 3) prefetch_share(warp() == 0 ? a.gate : warp() == 1 ? a.up : a.down, item.blob);
         const Tile tile = tile_of(mine < HALF ? a.gate : a.up, item.blob, HALF * blockIdx.x + mine % HALF);
         Form::multiply(shared, tile, {a.input, a.pairs, a.experts_used, item.first, item.count}, [] {});
         for_fours<Form, ROWS>(item.count, a.gate.rows - first_row, [&](u32 token, u32 row) {
@@ -167,14 +187,14 @@ INLINE void down(const ExpertArgs& a) {
     __shared__ typename Form::Shared shared;
     const u32 first_row = ROWS * blockIdx.x;
     admit_next_kernel();
-    // `gate_up` admits this kernel only once the items are complete. Loads through L2 cannot see an older layer's.
-    _Pragma("unroll 1") for (u32 index = __ldcg(a.bounds) + blockIdx.y, end = __ldcg(a.bounds + 1); index < end; index += gridDim.y) {
-        const Item* from = a.items + index;
-        const Item item = {__ldcg(&from->blob), __ldcg(&from->first), __ldcg(&from->count)};
+    // `gate_up` admits this kernel only once the items are complete.
+    const Items<Form> items = {a};
+    _Pragma("unroll 1") for (u32 index = items.begin() + blockIdx.y, end = items.end(); index < end; index += gridDim.y) {
+        const Item item = items[index];
         const Tile tile = tile_of(a.down, item.blob, Form::TILES * blockIdx.x + warp() % Form::TILES);
         Form::multiply(shared, tile, {a.hidden, nullptr, 1, item.first, item.count}, [] { await_previous_kernel(); });
         for_fours<Form, ROWS>(item.count, a.down.rows - first_row, [&](u32 token, u32 row) {
-            *(float4*)(a.rows + size_t(a.pairs[item.first + token]) * a.down.rows + first_row + row) = Form::four(shared, token, row);
+            *(float4*)(a.rows + size_t(a.pairs ? a.pairs[item.first + token] : item.first + token) * a.down.rows + first_row + row) = Form::four(shared, token, row);
         });
         __syncthreads();
     }

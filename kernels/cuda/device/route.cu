@@ -31,6 +31,7 @@ INLINE u32 pick(const RouteArgs& a, u32 token) {
     const u32 mine = top_experts(logits);
     const float logit = logits[mine], top = __shfl_sync(ALL_LANES, logit, 0);
     const float weight = lane() < EXPERTS_USED ? expf(logit - top) : 0.0f, total = warp_sum(weight);
+    if (SHARED_EXPERT && lane() == 0) a.shared_weights[token] = sigmoid(logits[a.logit_stride - 1]);
     if (lane() < EXPERTS_USED) a.picks[token * EXPERTS_USED + lane()] = {mine, weight / total, STAGE};
     return mine;
 }
@@ -133,7 +134,7 @@ KERNEL __launch_bounds__(PLAN_THREADS) plan(const RouteArgs a) {
     for (u32 i = threadIdx.x; i < sizeof(Lists) / 4; i += blockDim.x) ((u32*)&lists)[i] = 0;
     for (u32 i = threadIdx.x; i < sizeof(Frame) / 4; i += blockDim.x) ((u32*)&frame)[i] = ((const u32*)a.frame)[i];
     const Entry entry = expert < EXPERTS ? a.table[a.layer * EXPERTS + expert] : Entry{};
-    const bool forecasts = a.logit_stride > EXPERTS && a.frame->forecasts;
+    const bool forecasts = a.logit_stride > EXPERTS + SHARED_EXPERT && a.frame->forecasts;
     const Entry coming = expert < EXPERTS && forecasts ? a.table[(a.layer + 1) * EXPERTS + expert] : Entry{};
     const bool cut_short = __syncthreads_or(threadIdx.x == 0 && a.watches_abort && is_aborted(*a.frame));
     await_previous_kernel();

@@ -24,7 +24,7 @@ KERNEL __launch_bounds__(256) begin_window(const BeginArgs a) {
         *(uint4*)&a.table[__ldcv(a.changed + i)] = __ldcv((const uint4*)a.changes + i);
     }
     if (grid_thread() == 0) *a.tally = {};
-    if (grid_thread() < a.output_rows) a.best[grid_thread()] = 0;
+    if (grid_thread() < a.output_rows) a.best[grid_thread()] = {};
 }
 
 // Divides the logits, finds each row's best, and copies the rows that are wanted to the host.
@@ -43,21 +43,34 @@ KERNEL __launch_bounds__(256) scan_logits(const ScanArgs a) {
         if (key > best) best = key, index = i;
     }
     const u32 top = warp_max(best), lowest = warp_max(best == top ? ~index : 0);
-    if (lane() == 0) atomicMax(a.best + row, u64(top) << 32 | lowest);
+    if (lane() == 0) atomicMax(&a.best[row].key, u64(top) << 32 | lowest);
     if (target) __threadfence_system();
 }
 
-// Reports to the host, the window's id last. Grid: one block.
+// Sums each row's exponentials, relative to its best. Grid: as for `scan_logits`.
+KERNEL __launch_bounds__(256) weigh_logits(const ScanArgs a) {
+    await_previous_kernel();
+    if (blockIdx.y >= a.frame->outputs) return;
+    const float* logits = a.logits + size_t(blockIdx.y) * a.vocab;
+    const float top = logits[~u32(a.best[blockIdx.y].key)];
+    float mass = 0.0f;
+    for (u32 i = grid_thread(); i < a.vocab; i += grid_threads()) mass += expf((logits[i] - top) / a.divisor);
+    mass = warp_sum(mass);
+    if (lane() == 0) atomicAdd(&a.best[blockIdx.y].mass, mass);
+}
+
+// Reports to the host, the frame's stamp last. Grid: one block.
 KERNEL __launch_bounds__(512) end_window(const EndArgs a) {
     await_previous_kernel();
     copy_range(a.uses, a.uses.bytes);
     for (u32 row = threadIdx.x; row < a.frame->outputs; row += blockDim.x) {
-        a.argmax[row] = a.best[row] >> 32 == ~0u ? NO_TOKEN : ~u32(a.best[row]);
+        a.argmax[row] = a.best[row].key >> 32 == ~0u ? NO_TOKEN : ~u32(a.best[row].key);
+        a.probabilities[row] = 1.0f / a.best[row].mass;
     }
     if (threadIdx.x < sizeof(Tally) / 8) ((u64*)a.report)[threadIdx.x] = ((const u64*)a.tally)[threadIdx.x];
     __syncthreads();
     if (threadIdx.x == 0) {
         __threadfence_system();
-        *(volatile u64*)a.finished = a.frame->window;
+        *(volatile u64*)a.finished = a.frame->stamp;
     }
 }

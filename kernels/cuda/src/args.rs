@@ -10,6 +10,8 @@ shared! {
         NARROW_TOKENS = 8;
         WIDE_TOKENS = 32;
         WIDE_TILES = 8;
+        MOST_MATRICES = 5;
+        NO_SLOT = u32::MAX as usize;
         NORM_THREADS = 512;
         /// The most batches that a layer's experts are streamed in.
         MAX_BATCHES = 32;
@@ -36,13 +38,14 @@ shared! {
 
     struct ProjectArgs {
         /// Unused ones have no rows.
-        matrices: [Weights; 3],
+        matrices: [Weights; MOST_MATRICES],
         input: Activations,
         output: Ptr<f32>,
         output_stride: u32,
         tokens: u32,
-        /// Add `scale` times the product to the output, instead of storing the product.
-        accumulates: u32,
+        /// If not 0, the product is not stored, but goes onto this many streams of a residual.
+        streams: u32,
+        injections: Ptr<f32>,
         scale: f32,
     }
 
@@ -59,7 +62,10 @@ shared! {
         gate: Weights,
         up: Weights,
         down: Weights,
+        /// If not set, every token goes to the shared expert at `blob`, and there are no bounds or pairs.
         items: Ptr<Item>,
+        blob: u64,
+        tokens: u32,
         /// Two words: the first item, and the end.
         bounds: Ptr<u32>,
         /// As in `terrace_proto::Order`.
@@ -91,6 +97,8 @@ shared! {
         pages: u32,
         changes: u32,
         window: u64,
+        /// Tells this pass's end from the last one's.
+        stamp: u64,
         slots: u64,
         staging: u64,
         store: u64,
@@ -99,6 +107,7 @@ shared! {
         wait_for_copies: u32,
         /// The cpu-worker is awake to take forecasts.
         forecasts: u32,
+        runs: u32,
         tiles: u32,
         outputs: u32,
         links: [Link; 2],
@@ -109,6 +118,24 @@ shared! {
     struct Token {
         position: u32,
         page: u32,
+        /// Where its run's pages start in the page list.
+        pages: u32,
+        /// In its run.
+        offset: u32,
+        /// The slot before its run, and the one that gets the state after it, or `NO_SLOT`.
+        state: u32,
+        keep: u32,
+    }
+
+    struct Run {
+        token: u32,
+        tokens: u32,
+    }
+
+    /// Of a row of logits: the largest's sort key above its inverted index, and the softmax's sum.
+    struct Best {
+        key: u64,
+        mass: f32,
     }
 
     /// Queries of one run for one KV head, numbered token by token and then by head in the group.
@@ -179,6 +206,56 @@ shared! {
         pairs_adjacent: u32,
         /// Room in `partials` for each query.
         parts: u32,
+        /// Of `projected`.
+        stride: u32,
+        /// The rest is set for a layer with an indexer. A token has this many words in `masks`, and 32 times
+        /// as many `scores`.
+        mask_words: u32,
+        masks: Ptr<u32>,
+        scores: Ptr<f32>,
+        index_cache: Ptr<f32>,
+        index_q_norm: Ptr<f32>,
+        index_k_norm: Ptr<f32>,
+    }
+
+    struct ConvolutionArgs {
+        inputs: Ptr<f32>,
+        weights: Ptr<f32>,
+        /// In the first slot.
+        histories: Ptr<f32>,
+        slot_floats: u32,
+        stride: u32,
+        channels: u32,
+        taps: u32,
+        dilation: u32,
+    }
+
+    struct DeltaArgs {
+        frame: Ptr<Frame>,
+        tokens: Ptr<Token>,
+        runs: Ptr<Run>,
+        convolution: ConvolutionArgs,
+        states: Ptr<f32>,
+        decay: Ptr<f32>,
+        step_bias: Ptr<f32>,
+        norm: Ptr<f32>,
+        /// For each token: q, k and v; two floats for each value head; and the heads' results.
+        convolved: Ptr<f32>,
+        gates: Ptr<f32>,
+        results: Ptr<f32>,
+        output: Activations,
+        epsilon: f32,
+        sigmoid_gate: u32,
+    }
+
+    struct RecallArgs {
+        tokens: Ptr<Token>,
+        convolution: ConvolutionArgs,
+        residual: Ptr<f32>,
+        key_norm: Ptr<f32>,
+        query_norm: Ptr<f32>,
+        convolution_norm: Ptr<f32>,
+        epsilon: f32,
     }
 
     struct RouteArgs {
@@ -189,6 +266,7 @@ shared! {
         /// In the formats that helpers need.
         input: Activations,
         picks: Ptr<Pick>,
+        shared_weights: Ptr<f32>,
         pairs: Ptr<u32>,
         items: Ptr<Item>,
         /// Gets `batches + 2` words: where the items of the hits start, then those of each batch.
@@ -199,7 +277,7 @@ shared! {
         progress: Ptr<u64>,
         blob_bytes: u64,
         copy_patience_ns: u64,
-        /// Twice the experts if the next layer's router has been applied too.
+        /// The row may also hold the next layer's logits, and the shared expert's.
         logit_stride: u32,
         layer: u32,
         tokens: u32,
@@ -220,8 +298,12 @@ shared! {
         /// If set, the experts of `layer` are added first.
         rows: Ptr<f32>,
         picks: Ptr<Pick>,
-        /// If not set, the sum goes to `Frame::hand_over` instead of being normed.
+        shared_rows: Ptr<f32>,
+        shared_weights: Ptr<f32>,
+        injections: Ptr<f32>,
+        /// If set, the sum is normed, and with several streams their gains are kept.
         weights: Ptr<f32>,
+        gains: Ptr<f32>,
         /// If set, only these tokens are taken.
         outputs: Ptr<Output>,
         output: Activations,
@@ -229,6 +311,42 @@ shared! {
         scale: f32,
         layer: u32,
         stream_waits: u32,
+        /// The sum goes to `Frame::hand_over`.
+        hands_over: u32,
+    }
+
+    struct SqueezeArgs {
+        projected: Ptr<f32>,
+        injections: Ptr<f32>,
+        output: Activations,
+        stride: u32,
+        rank: u32,
+    }
+
+    struct BlendArgs {
+        frame: Ptr<Frame>,
+        outputs: Ptr<Output>,
+        projected: Ptr<f32>,
+        residual: Ptr<f32>,
+        gains: Ptr<f32>,
+        weights: Ptr<f32>,
+        output: Activations,
+    }
+
+    struct SideArgs {
+        side: Ptr<f32>,
+        output: Activations,
+        values: u32,
+    }
+
+    struct JoinArgs {
+        side: Ptr<f32>,
+        residual: Ptr<f32>,
+        embedding_norm: Ptr<f32>,
+        output_norm: Ptr<f32>,
+        hidden_norm: Ptr<f32>,
+        output: Activations,
+        epsilon: f32,
     }
 
     struct MarkArgs {
@@ -254,7 +372,7 @@ shared! {
         changes: Ptr<Entry>,
         table: Ptr<Entry>,
         tally: Ptr<Tally>,
-        best: Ptr<u64>,
+        best: Ptr<Best>,
         output_rows: u32,
     }
 
@@ -262,7 +380,7 @@ shared! {
         frame: Ptr<Frame>,
         outputs: Ptr<Output>,
         logits: Ptr<f32>,
-        best: Ptr<u64>,
+        best: Ptr<Best>,
         vocab: u32,
         divisor: f32,
     }
@@ -270,9 +388,10 @@ shared! {
     struct EndArgs {
         frame: Ptr<Frame>,
         tally: Ptr<Tally>,
-        best: Ptr<u64>,
+        best: Ptr<Best>,
         uses: Range,
         argmax: Ptr<u32>,
+        probabilities: Ptr<f32>,
         report: Ptr<Tally>,
         finished: Ptr<u64>,
     }

@@ -17,6 +17,11 @@ pub(crate) fn launch<A>(kernel: Kernel, grid: [usize; 3], threads: usize, args: 
     Launch { kernel, grid, threads, args }
 }
 
+/// A thread for each four of a row's values.
+fn by_fours<A>(kernel: Kernel, values: usize, rows: usize, args: A) -> Launch<A> {
+    launch(kernel, [values.div_ceil(512), rows, 1], 128, args)
+}
+
 /// The two forms of attention; see `device/attention.cu`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum AttentionForm {
@@ -44,7 +49,7 @@ impl Kernels {
         let shapes = &self.shapes;
         let (attend, merge) = match form {
             AttentionForm::Pieces => {
-                let beside = (self.card.multiprocessors / (shapes.kv_heads * tiles)).max(8);
+                let beside = (2 * self.card.multiprocessors / (shapes.kv_heads * tiles)).max(8);
                 let grid = [beside.min(args.parts as usize), shapes.kv_heads, tiles];
                 (launch(self.attend_pieces, grid, 128, args), self.merge_pieces)
             }
@@ -60,8 +65,58 @@ impl Kernels {
                 args,
             ),
             attend,
-            launch(merge, [(shapes.heads * shapes.head_size).div_ceil(512), tokens, 1], 128, args),
+            by_fours(merge, shapes.heads * shapes.head_size, tokens, args),
         ]
+    }
+
+    /// Before `attention`, for a layer with an indexer.
+    pub fn index(&self, tokens: usize, args: AttentionArgs) -> [Launch<AttentionArgs>; 4] {
+        let beside = (4 * self.card.multiprocessors).div_ceil(tokens).min(args.mask_words as usize);
+        [
+            launch(
+                self.store_index_heads,
+                [(self.shapes.indexer().heads + 1).div_ceil(4), tokens, 1],
+                128,
+                args,
+            ),
+            launch(self.pool_index_keys, [tokens, 1, 1], 32, args),
+            launch(self.score_blocks, [beside, tokens, 1], 256, args),
+            launch(self.select_blocks, [tokens, 1, 1], 256, args),
+        ]
+    }
+
+    /// `runs` is any bound on their number.
+    pub fn delta_net(&self, tokens: usize, runs: usize, args: DeltaArgs) -> [Launch<DeltaArgs>; 3] {
+        let shape = self.shapes.delta_net();
+        let values = shape.value_heads * shape.head_size;
+        [
+            by_fours(self.prepare_delta, shape.channels(), tokens, args),
+            launch(self.step_delta, [values / 16, runs, 1], 128, args),
+            by_fours(self.gate_delta, values, tokens, args),
+        ]
+    }
+
+    pub fn recall(&self, tokens: usize, args: RecallArgs) -> [Launch<RecallArgs>; 2] {
+        [
+            launch(self.gate_ngrams, [tokens, self.shapes.streams, 1], NORM_THREADS, args),
+            by_fours(self.convolve_ngrams, args.convolution.channels as usize, tokens, args),
+        ]
+    }
+
+    pub fn squeeze(&self, rows: usize, args: SqueezeArgs) -> Launch<SqueezeArgs> {
+        launch(self.squeeze, [rows, 1, 1], 128, args)
+    }
+
+    pub fn blend(&self, rows: usize, args: BlendArgs) -> Launch<BlendArgs> {
+        by_fours(self.blend, self.shapes.hidden, rows, args)
+    }
+
+    pub fn take_side(&self, args: SideArgs) -> Launch<SideArgs> {
+        by_fours(self.take_side, args.values as usize, 1, args)
+    }
+
+    pub fn join_inputs(&self, tokens: usize, args: JoinArgs) -> Launch<JoinArgs> {
+        launch(self.join_inputs, [tokens, 1, 1], NORM_THREADS, args)
     }
 
     pub fn route(&self, args: RouteArgs) -> impl Iterator<Item = Launch<RouteArgs>> + use<> {
@@ -92,8 +147,15 @@ impl Kernels {
         launch(self.begin_window, copy_grid(args.residual.bytes), 256, args)
     }
 
-    pub fn scan_logits(&self, rows: usize, args: ScanArgs) -> Launch<ScanArgs> {
-        launch(self.scan_logits, [(args.vocab as usize).div_ceil(1024), rows, 1], 256, args)
+    /// Finds each row's best, and if `weighs` its probability.
+    pub fn scan_logits(
+        &self,
+        rows: usize,
+        weighs: bool,
+        args: ScanArgs,
+    ) -> impl Iterator<Item = Launch<ScanArgs>> + use<> {
+        let kernels = [self.scan_logits].into_iter().chain(weighs.then_some(self.weigh_logits));
+        kernels.map(move |kernel| launch(kernel, [(args.vocab as usize).div_ceil(1024), rows, 1], 256, args))
     }
 
     pub fn end_window(&self, args: EndArgs) -> Launch<EndArgs> {

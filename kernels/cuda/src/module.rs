@@ -10,6 +10,7 @@ use std::sync::{Once, OnceLock};
 
 use anyhow::{Context, Result};
 use cudarc::driver::sys;
+use terrace_model::{DeltaNetShape, IndexerShape};
 
 use crate::driver::call;
 use crate::{Card, Product, args, nvrtc};
@@ -29,8 +30,18 @@ const PRODUCTS: &str = sources!(
     "segment.cuh",
     "product.cu"
 );
-const LAYERS: &str =
-    sources!("common.cuh", "mma.cuh", "attention.cu", "route.cu", "residual.cu", "window.cu");
+const LAYERS: &str = sources!(
+    "common.cuh",
+    "mma.cuh",
+    "cache.cuh",
+    "heads.cu",
+    "indexer.cu",
+    "attention.cu",
+    "route.cu",
+    "residual.cu",
+    "recurrent.cu",
+    "window.cu"
+);
 
 /// What is compiled in.
 #[derive(Clone, Debug)]
@@ -42,13 +53,35 @@ pub struct Specialization {
     pub heads: usize,
     pub kv_heads: usize,
     pub head_size: usize,
-    pub kv_f32: bool,
+    pub streams: usize,
+    pub has_shared_expert: bool,
+    pub gated_attention: bool,
+    /// 32, 16 or 8.
+    pub kv_bits: usize,
+    pub page_bytes: usize,
+    pub indexer: Option<IndexerShape>,
+    pub delta_net: Option<DeltaNetShape>,
 }
 
 impl Specialization {
     /// Queries in a tile of `AttentionForm::Whole`: as many as the registers hold.
     pub(crate) fn whole_queries(&self) -> usize {
-        if self.kv_f32 { 16 } else { (8192 / self.head_size).min(64) }
+        if self.kv_bits == 32 { 16 } else { (8192 / self.head_size).min(64) }
+    }
+
+    /// Kernels that a model has no use for are compiled at their smallest.
+    pub(crate) fn indexer(&self) -> IndexerShape {
+        self.indexer.unwrap_or(IndexerShape { heads: 1, head_size: 32, block_tokens: 1, blocks: 0 })
+    }
+
+    pub(crate) fn delta_net(&self) -> DeltaNetShape {
+        self.delta_net.unwrap_or(DeltaNetShape {
+            key_heads: 1,
+            value_heads: 1,
+            head_size: 32,
+            taps: 1,
+            sigmoid_gate: false,
+        })
     }
 
     /// The size of a query's partial result.
@@ -62,6 +95,7 @@ impl Specialization {
 
     /// The program of the layers' own kernels, and then that of each product.
     pub(crate) fn programs(&self) -> Vec<String> {
+        let (indexer, delta_net) = (self.indexer(), self.delta_net());
         let shapes = [
             ("HIDDEN", self.hidden),
             ("EXPERTS", self.experts),
@@ -69,7 +103,18 @@ impl Specialization {
             ("HEADS", self.heads),
             ("KV_HEADS", self.kv_heads),
             ("HEAD_SIZE", self.head_size),
-            ("KV_F32", self.kv_f32.into()),
+            ("STREAMS", self.streams),
+            ("SHARED_EXPERT", self.has_shared_expert.into()),
+            ("GATED", self.gated_attention.into()),
+            ("KV_BITS", self.kv_bits),
+            ("PAGE_BYTES", self.page_bytes),
+            ("INDEX_HEADS", indexer.heads),
+            ("INDEX_SIZE", indexer.head_size),
+            ("INDEX_BLOCKS", indexer.blocks),
+            ("BLOCK_TOKENS", indexer.block_tokens),
+            ("DELTA_KEY_HEADS", delta_net.key_heads),
+            ("DELTA_VALUE_HEADS", delta_net.value_heads),
+            ("DELTA_SIZE", delta_net.head_size),
             ("WHOLE_QUERIES", self.whole_queries()),
             ("PARTIAL_FLOATS", self.partial_floats()),
             ("PLAN_THREADS", self.plan_threads()),
@@ -117,7 +162,9 @@ macro_rules! kernels {
 
 kernels! {
     store_heads, attend_pieces, attend_whole, merge_pieces, merge_whole, pick_experts, plan, mark_time, add_and_norm,
-    copy_ranges, begin_window, scan_logits, end_window
+    copy_ranges, begin_window, scan_logits, weigh_logits, end_window,
+    store_index_heads, pool_index_keys, score_blocks, select_blocks, prepare_delta, step_delta, gate_delta,
+    gate_ngrams, convolve_ngrams, squeeze, blend, take_side, join_inputs
 }
 
 impl Kernels {

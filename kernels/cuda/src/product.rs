@@ -72,7 +72,7 @@ impl Product {
         Self { step, cols: matrices[0].cols, types }
     }
 
-    /// Of up to three matrices with one input.
+    /// Of up to `MOST_MATRICES` matrices with one input.
     pub fn of_trunk(matrices: &[Shape]) -> Self {
         Self::new(Step::Project, matrices)
     }
@@ -143,7 +143,7 @@ impl Kernels {
             matrices: std::array::from_fn(|i| {
                 matrices.get(i).map(|&(shape, at)| Weights::new(shape, at)).unwrap_or_default()
             }),
-            output_stride: rows.iter().sum::<usize>() as u32,
+            output_stride: rows.iter().sum::<usize>() as u32 * args.streams.max(1),
             ..args
         };
         self.product(

@@ -1,13 +1,14 @@
 use std::path::PathBuf;
 
+use terrace_model::{DeltaNetShape, IndexerShape};
 use terrace_scalar::cases::{self, assert_same_bits, random_values, random_weights};
 use terrace_scalar::{Block, ExpertLayout, Formats, Shape, TensorType};
 
 use crate::args::*;
 use crate::{Card, Form, Kernels, Launch, Product, Ptr, Specialization, Stream, module, nvrtc};
 
-fn shapes(products: impl IntoIterator<Item = Product>, head_size: usize, kv_f32: bool) -> Specialization {
-    let products = products.into_iter().collect();
+fn shapes(products: impl IntoIterator<Item = Product>, head_size: usize, kv_bits: usize) -> Specialization {
+    let (products, is_hybrid) = (products.into_iter().collect(), kv_bits != 16);
     Specialization {
         products,
         hidden: 2048,
@@ -16,7 +17,24 @@ fn shapes(products: impl IntoIterator<Item = Product>, head_size: usize, kv_f32:
         heads: 32,
         kv_heads: 4,
         head_size,
-        kv_f32,
+        streams: if is_hybrid { 4 } else { 1 },
+        has_shared_expert: is_hybrid,
+        gated_attention: is_hybrid,
+        kv_bits,
+        page_bytes: 2 * PAGE_TOKENS * 4 * (head_size * kv_bits / 8 + 4),
+        indexer: is_hybrid.then_some(IndexerShape {
+            heads: 4,
+            head_size: head_size.min(128),
+            block_tokens: 4,
+            blocks: 512,
+        }),
+        delta_net: is_hybrid.then_some(DeltaNetShape {
+            key_heads: 16,
+            value_heads: 48,
+            head_size: head_size.min(128),
+            taps: 4,
+            sigmoid_gate: true,
+        }),
     }
 }
 
@@ -33,8 +51,9 @@ fn compiles_for_every_architecture() {
             .chain([&floats, &quantized].map(|all| Product::of_trunk(all)))
     };
     let mut programs = Vec::new();
-    for (capability, head_size) in [(75, 128), (86, 64), (90, 256), (120, 32)] {
-        let both = [shapes(products(), head_size, false).programs(), shapes([], head_size, true).programs()];
+    for (capability, head_size, other_bits) in [(75, 128, 8), (86, 64, 32), (90, 256, 8), (120, 32, 32)] {
+        let both =
+            [shapes(products(), head_size, 16).programs(), shapes([], head_size, other_bits).programs()];
         programs.extend(both.concat().into_iter().map(|source| (source, capability)));
     }
     for cubin in module::on_every_core(&programs, |(source, capability)| nvrtc::compile(source, *capability))
@@ -69,7 +88,7 @@ impl Bench {
         Self {
             card,
             stream: Stream::new(card).unwrap(),
-            kernels: Kernels::load(card, &shapes(products, 128, false), &cache).unwrap(),
+            kernels: Kernels::load(card, &shapes(products, 128, 16), &cache).unwrap(),
         }
     }
 
