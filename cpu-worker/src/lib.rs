@@ -7,7 +7,7 @@ use std::path::Path;
 use std::sync::{Arc, mpsc};
 
 use anyhow::{Context, Result};
-use terrace_model::Model;
+use terrace_model::{Model, Options};
 use terrace_proto::worker::{DeviceInfo, Landed, LoadRequest, Loaded, OpenRequest, ReserveRequest, Reserved};
 use terrace_proto::worker::{command, event};
 use terrace_proto::{Board, Events, Helper, Memory, Service, WorkerId};
@@ -42,7 +42,9 @@ impl Service for CpuWorker {
     fn load(&mut self, request: LoadRequest) -> Result<Loaded> {
         let board = Arc::new(Board::attach(&request.board_name, request.bulk_fd)?);
         board.start_heartbeat(WorkerId::Cpu)?;
-        let (level, model) = (Level::choose(&request.simd)?, Model::open(Path::new(&request.model_path))?);
+        let level = Level::choose(&request.simd)?;
+        let options = Options { mtp: request.mtp_path.map(Into::into), direct_ngrams: false };
+        let model = Model::open_with(Path::new(&request.model_path), &options)?;
         let threads = Threads {
             count: request.threads as usize,
             cores: request.cores.iter().map(|&core| core as usize).collect(),

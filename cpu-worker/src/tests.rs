@@ -49,7 +49,7 @@ fn fill(store: &Arc<Store>, layer: usize, x: &[f32], place_of: impl Fn(u32) -> P
 fn reference(model: &Model, layer: usize, number: usize, x: &[f32]) -> Vec<f32> {
     let experts = &model.spec().layers[layer].experts;
     let matrices = [&experts.gate, &experts.up, &experts.down].map(|stack| {
-        let bytes = model.gguf().mapped(stack);
+        let bytes = stack.mapped();
         bytes.chunks(bytes.len() / model.spec().experts).nth(number).unwrap()
     });
     expert(experts.layout, matrices, x)

@@ -1,8 +1,10 @@
 //! The `host` device: the CPU kernels behind the device traits, with slots and a copy queue of its own.
 
+mod mixers;
 mod peer;
 mod plan;
 mod queue;
+mod scratch;
 mod stage;
 mod steps;
 
@@ -61,12 +63,7 @@ impl Device for Host {
     }
 
     fn scratch_bytes(&self, setup: &Setup) -> usize {
-        let geometry = setup.board.geometry();
-        // An input is kept as floats and as blocks, which are smaller.
-        let inputs = 2 * (setup.widest_input + geometry.experts_used * setup.widest_expert);
-        let rows = (1 + geometry.experts_used) * geometry.hidden;
-        let values = inputs + rows + setup.widest_projection + setup.heads * setup.head_size;
-        geometry.window_tokens * values * size_of::<f32>()
+        scratch::bytes(setup)
     }
 
     fn stage(&self, setup: &Setup) -> Result<Box<dyn StageRunner>> {

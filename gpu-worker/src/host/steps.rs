@@ -5,13 +5,17 @@ use std::sync::atomic::Ordering;
 use anyhow::Result;
 use terrace_proto::worker::Report;
 use terrace_proto::{Backoff, Board, Helper, NO_TOKEN, PAGE_TOKENS, Place, WorkerId, now_ns};
-use terrace_scalar::{ExpertLayout, Formats, Pairing};
-use terrace_simd::{self as simd, Rotary, Weights};
+use terrace_scalar::{ExpertLayout, Formats};
+use terrace_simd::{self as simd, ExpertJob, Residual, Weights};
 
+use super::mixers::Mixers;
 use super::plan::{Owner, Pulling, STAGE_LIST};
 use super::stage::Stage;
 use super::{expert_job, queue, slice_at, slice_at_mut};
-use crate::device::{Address, Attention, Batch, COPY_PATIENCE, Entry, Matrix, Norm, Ops, Pass, Transfer};
+use crate::device::{
+    Address, Attention, Batch, COPY_PATIENCE, DeltaNet, Entry, Join, Kind, Matrix, Norm, Ops, Pass, Recall,
+    Transfer,
+};
 
 const _: () = assert!(PAGE_TOKENS == simd::PIECE_TOKENS);
 
@@ -21,31 +25,29 @@ const FETCH_PART_BYTES: usize = 256 << 10;
 pub(super) struct Steps<'a> {
     stage: &'a mut Stage,
     pass: &'a Pass<'a>,
-    runs: Vec<simd::Run<'a>>,
+    mixers: Mixers<'a>,
+    /// After `select_outputs`, those with an output.
     tokens: usize,
     hidden: usize,
+    streams: usize,
     experts_used: usize,
     /// Of what was last projected.
     projected_width: usize,
-    /// The last layer's turns, and what they were made from.
-    rotary: Option<(Rotary, Pairing, &'a [f32])>,
     report: Report,
 }
 
 impl<'a> Steps<'a> {
     pub fn new(stage: &'a mut Stage, pass: &'a Pass<'a>) -> Self {
-        let runs = pass.runs.iter();
-        let runs = runs.map(|run| simd::Run { position: run.position, tokens: run.tokens, pages: run.pages });
         let geometry = *stage.board.geometry();
         Self {
             stage,
             pass,
-            runs: runs.collect(),
-            tokens: pass.residual.len() / geometry.hidden,
+            mixers: Mixers::new(pass),
+            tokens: pass.runs.iter().map(|run| run.tokens).sum(),
             hidden: geometry.hidden,
+            streams: geometry.streams,
             experts_used: geometry.experts_used,
             projected_width: 0,
-            rotary: None,
             report: Report::default(),
         }
     }
@@ -84,12 +86,12 @@ fn weights<'a>(matrix: &Matrix) -> Weights<'a> {
     Weights { shape: matrix.shape, tiled: unsafe { slice_at(matrix.at, matrix.shape.tiled_bytes()) } }
 }
 
-fn trunk_floats<'a>(at: Address, count: usize) -> &'a [f32] {
+pub(super) fn trunk_floats<'a>(at: Address, count: usize) -> &'a [f32] {
     // SAFETY: as in `weights`.
     unsafe { slice_at(at, count) }
 }
 
-fn norm_of<'a>(norm: Norm, width: usize) -> simd::Norm<'a> {
+pub(super) fn norm_of<'a>(norm: Norm, width: usize) -> simd::Norm<'a> {
     simd::Norm { weights: trunk_floats(norm.weights, width), epsilon: norm.epsilon }
 }
 
@@ -128,8 +130,14 @@ impl Landings<'_> {
 impl Ops for Steps<'_> {
     fn norm(&mut self, norm: Norm, formats: Formats) -> Result<()> {
         if !self.is_aborted() {
-            let Stage { kernels, residual, input, .. } = self.stage;
-            kernels.prepare((residual, self.hidden), Some(norm_of(norm, self.hidden)), formats, input);
+            let Stage { kernels, residual, selected, input, .. } = self.stage;
+            let rows = if selected.is_empty() { residual } else { selected };
+            kernels.prepare(
+                (rows, self.hidden),
+                Some(norm_of(norm, self.streams * self.hidden)),
+                formats,
+                input,
+            );
         }
         Ok(())
     }
@@ -144,37 +152,72 @@ impl Ops for Steps<'_> {
         Ok(())
     }
 
-    fn attend(&mut self, attention: &Attention, formats: Formats) -> Result<()> {
-        if self.is_aborted() {
-            return Ok(());
+    fn squeeze(&mut self, rank: usize, formats: Formats) -> Result<()> {
+        if !self.is_aborted() {
+            let Stage { kernels, injection, input, normalized, projected, .. } = self.stage;
+            std::mem::swap(input, normalized);
+            let rows = (&projected[..self.tokens * self.projected_width], self.projected_width);
+            kernels.squeeze(rows, (rank, self.streams), injection, (formats, input));
         }
-        let Stage { kernels, heads, input, projected, attended, .. } = self.stage;
-        let (pairing, frequencies) =
-            (attention.pairing, trunk_floats(attention.frequencies, attention.rotary / 2));
-        self.rotary.take_if(|last| (last.1, last.2) != (pairing, frequencies));
-        let made = || (Rotary::new(pairing, frequencies, &self.runs), pairing, frequencies);
-        let step = simd::Attention {
-            heads: *heads,
-            q_norm: attention.q_norm.map(|norm| norm_of(norm, heads.size)),
-            k_norm: attention.k_norm.map(|norm| norm_of(norm, heads.size)),
-            rotary: &self.rotary.get_or_insert_with(made).0,
-            scale: attention.scale,
-            runs: &self.runs,
-        };
-        let pages = self.runs.iter().flat_map(|run| run.pages).max().map_or(0, |&last| last as usize + 1);
-        // SAFETY: the pass was checked, so the cache has every page that it names. Only this step uses it.
-        let cache = unsafe { slice_at_mut(attention.cache, pages * heads.page_bytes()) };
-        let width = heads.queries * heads.size;
-        let attended = &mut attended[..self.tokens * width];
-        kernels.attend(&step, &mut projected[..self.tokens * self.projected_width], cache, attended);
-        kernels.prepare((attended, width), None, formats, input);
+        Ok(())
+    }
+
+    fn blend(&mut self, formats: Formats) -> Result<()> {
+        if !self.is_aborted() {
+            let Stage { kernels, input, normalized, projected, .. } = self.stage;
+            kernels.blend((projected, normalized.floats()), (self.hidden, self.streams), (formats, input));
+        }
+        Ok(())
+    }
+
+    fn attend(&mut self, attention: &Attention, formats: Formats) -> Result<()> {
+        if !self.is_aborted() {
+            self.mixers.attend(self.stage, (self.tokens, self.projected_width), attention, formats);
+        }
+        Ok(())
+    }
+
+    fn recur(&mut self, delta_net: &DeltaNet, formats: Formats) -> Result<()> {
+        if !self.is_aborted() {
+            self.mixers.recur(self.stage, self.tokens, delta_net, formats);
+        }
+        Ok(())
+    }
+
+    fn take_side(&mut self, width: usize, formats: Formats) -> Result<()> {
+        if !self.is_aborted() {
+            self.stage.kernels.prepare((self.pass.side, width), None, formats, &mut self.stage.input);
+        }
+        Ok(())
+    }
+
+    fn recall(&mut self, recall: &Recall) -> Result<()> {
+        if !self.is_aborted() {
+            self.mixers.recall(self.stage, recall);
+        }
+        Ok(())
+    }
+
+    fn join(&mut self, join: &Join) -> Result<()> {
+        if !self.is_aborted() {
+            let (Stage { kernels, residual, input, .. }, width) =
+                (&mut *self.stage, self.streams * self.hidden);
+            let norms = simd::Join {
+                embedding_norm: norm_of(join.embedding_norm, self.hidden),
+                output_norm: join.output_norm.map(|norm| norm_of(norm, width)),
+                hidden_norm: norm_of(join.hidden_norm, width),
+            };
+            kernels.join(norms, (self.pass.side, residual), (Formats::of([join.matrix.shape.ty]), input));
+            kernels.project(&[weights(&join.matrix)], input.input(), residual);
+        }
         Ok(())
     }
 
     fn project_onto_residual(&mut self, matrix: Matrix, scale: f32) -> Result<()> {
         self.project(&[matrix])?;
-        let Stage { kernels, residual, projected, .. } = self.stage;
-        kernels.add_scaled((residual, self.hidden), scale, projected);
+        let Stage { kernels, residual, injection, projected, .. } = self.stage;
+        let residual = Residual { values: residual, hidden: self.hidden, streams: self.streams, injection };
+        kernels.add_scaled(residual, scale, projected);
         Ok(())
     }
 
@@ -186,7 +229,11 @@ impl Ops for Steps<'_> {
             self.stage;
         let (pass, experts) = (self.pass, board.geometry().experts);
         let picks = &mut picks[..self.tokens * self.experts_used];
-        kernels.route((&projected[..self.tokens * experts], experts), picks);
+        kernels.route(
+            (&projected[..self.tokens * self.projected_width], self.projected_width),
+            experts,
+            picks,
+        );
 
         let mut landings =
             Landings { board, stage: *index, layer, pass, scarce: *shares_hardware, waited_ns: 0 };
@@ -205,6 +252,25 @@ impl Ops for Steps<'_> {
         board.vitals(WorkerId::Stage(*index)).progress.fetch_add(1, Ordering::Relaxed);
         if !self.is_aborted() {
             self.post_orders(layer, layout.input_formats());
+        }
+        Ok(())
+    }
+
+    fn shared_expert(&mut self, layout: &ExpertLayout, blob: Address) -> Result<()> {
+        if !self.is_aborted() {
+            let Stage { kernels, input, projected, shared_weights, shared_rows, .. } = self.stage;
+            let rows = projected.chunks_exact(self.projected_width).take(self.tokens);
+            shared_weights.clear();
+            shared_weights.extend(rows.map(|row| simd::sigmoid(row[row.len() - 1])));
+            let pairs: Vec<u32> = (0..self.tokens as u32).collect();
+            // SAFETY: as in `weights`.
+            let job = ExpertJob { blob: unsafe { slice_at(blob, layout.bytes) }, pairs: &pairs };
+            kernels.experts(
+                layout,
+                &[job],
+                (input.input(), 1),
+                &mut shared_rows[..self.tokens * self.hidden],
+            );
         }
         Ok(())
     }
@@ -251,8 +317,7 @@ impl Ops for Steps<'_> {
         if self.is_aborted() {
             return Ok(());
         }
-        let Stage { board, index, shares_hardware, kernels, plan, residual, picks, expert_rows, .. } =
-            self.stage;
+        let Stage { board, index, shares_hardware, plan, picks, expert_rows, .. } = self.stage;
         let mut rows = [&expert_rows[..]; STAGE_LIST + 1];
         let waits_ns = [&mut self.report.cpu_wait_ns, &mut self.report.peer_wait_ns];
         for (helper, waited_ns) in Helper::ALL.into_iter().zip(waits_ns) {
@@ -266,30 +331,48 @@ impl Ops for Steps<'_> {
             let Some(served) = served else { return Ok(()) };
             rows[helper as usize] = served;
         }
-        let (picks, hidden) = (&picks[..self.tokens * self.experts_used], self.hidden);
-        let row_of =
-            |pair: usize| &rows[plan.owners[picks[pair].expert as usize].list()][pair * hidden..][..hidden];
-        kernels.combine((residual, hidden), scale, picks, &row_of);
+        let Stage { kernels, residual, injection, shared_weights, shared_rows, .. } = self.stage;
+        let (used, hidden) = (self.experts_used, self.hidden);
+        let term_of = |token: usize, rank: usize| {
+            if rank == used {
+                return (shared_weights[token], &shared_rows[token * hidden..][..hidden]);
+            }
+            let (pair, pick) = (token * used + rank, picks[token * used + rank]);
+            (pick.weight, &rows[plan.owners[pick.expert as usize].list()][pair * hidden..][..hidden])
+        };
+        let residual = Residual { values: residual, hidden, streams: self.streams, injection };
+        kernels.combine(residual, scale, used + usize::from(!shared_rows.is_empty()), &term_of);
         Ok(())
     }
 
-    fn head(&mut self, norm: Norm, matrix: Matrix, divisor: f32) -> Result<()> {
-        let (outputs, hidden) = (self.pass.outputs, self.hidden);
-        if outputs.is_empty() || self.is_aborted() {
+    fn select_outputs(&mut self) -> Result<bool> {
+        let (Stage { residual, selected, .. }, width) = (&mut *self.stage, self.streams * self.hidden);
+        for output in self.pass.outputs {
+            selected.extend_from_slice(&residual[output.token * width..][..width]);
+        }
+        self.tokens = self.pass.outputs.len();
+        Ok(self.tokens > 0)
+    }
+
+    fn logits(&mut self, matrix: Matrix, divisor: f32) -> Result<()> {
+        if self.is_aborted() {
             return Ok(());
         }
-        let Stage { board, kernels, residual, input, projected, argmax, .. } = self.stage;
-        let rows = &mut projected[..outputs.len() * hidden];
-        for (row, output) in rows.chunks_exact_mut(hidden).zip(outputs) {
-            row.copy_from_slice(&residual[output.token * hidden..][..hidden]);
-        }
-        kernels.prepare((rows, hidden), Some(norm_of(norm, hidden)), Formats::of([matrix.shape.ty]), input);
+        let Stage { board, kernels, input, draft_logits, argmax, probabilities, .. } = self.stage;
         let (target, vocab) = (board.logits_target(self.pass.window), board.geometry().vocab);
-        // SAFETY: the pass was checked against `output_rows`, and this parity's logits are ours until we report.
-        let logits = unsafe { slice_at_mut(target as Address, outputs.len() * vocab) };
+        let logits = match self.pass.kind {
+            // SAFETY: the pass was checked against `output_rows`, and this parity's logits are ours until we report.
+            Kind::Main => unsafe { slice_at_mut(target as Address, self.tokens * vocab) },
+            Kind::Draft => &mut draft_logits[..self.tokens * vocab],
+        };
         kernels.project(&[weights(&matrix)], input.input(), logits);
-        let best = |row| kernels.finish_logits(row, divisor).unwrap_or(NO_TOKEN);
-        argmax.extend(logits.chunks_exact_mut(vocab).map(best));
+        for row in logits.chunks_exact_mut(vocab) {
+            let best = kernels.finish_logits(row, divisor);
+            argmax.push(best.unwrap_or(NO_TOKEN));
+            if self.pass.kind == Kind::Draft {
+                probabilities.push(best.map_or(0.0, |best| kernels.probability(row, row[best as usize])));
+            }
+        }
         Ok(())
     }
 

@@ -5,17 +5,18 @@
 
 use std::ops::Range;
 
-use half::f16;
-use half::slice::HalfFloatSliceExt;
-
-use crate::piece::{MOST_HEAD_VALUES, PIECE_TOKENS, Partial, Piece, Softmax, TILE_QUERIES};
+use crate::indexer::first_bits;
+use crate::piece::{MOST_HEAD_VALUES, PIECE_TOKENS, Partial, Piece, Softmax, TILE_QUERIES, Typed};
 use crate::prefetch::prefetch;
 use crate::project::nth_range;
 use crate::shared::{Shared, room};
-use crate::{Kernels, Level, Norm, Rotary};
+use crate::{Cell, Choice, Kernels, Level, Norm, Rotary, sigmoid};
 
 /// With fewer tiles than this for each thread, pieces become tasks.
 const TILES_A_THREAD: usize = 4;
+
+/// Unless their results would take more than this.
+const MOST_KEPT_BYTES: usize = 128 << 20;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Heads {
@@ -23,8 +24,9 @@ pub struct Heads {
     /// Divides `queries`. Consecutive query heads share one.
     pub kv: usize,
     pub size: usize,
-    /// K and V are stored as f16, or else as f32.
-    pub f16: bool,
+    pub cell: Cell,
+    /// Each query head is followed by as many values, whose sigmoids multiply its result.
+    pub gated: bool,
 }
 
 impl Heads {
@@ -37,11 +39,26 @@ impl Heads {
 
     /// Values in a token's [Q | K | V].
     pub fn projected_width(self) -> usize {
-        (self.queries + 2 * self.kv) * self.size
+        self.query_at(self.queries) + 2 * self.kv * self.size
+    }
+
+    /// The most that `Kernels::attend` keeps between its phases.
+    pub fn most_kept_bytes(self, threads: usize, context_tokens: usize) -> usize {
+        let results = TILES_A_THREAD * threads * TILE_QUERIES * context_tokens.div_ceil(PIECE_TOKENS);
+        if threads > 1 { self.kept_bytes(results).min(MOST_KEPT_BYTES) } else { 0 }
+    }
+
+    fn kept_bytes(self, results: usize) -> usize {
+        results * (size_of::<Softmax>() + self.size * size_of::<f32>())
+    }
+
+    /// In a token's row. K follows the last query.
+    fn query_at(self, head: usize) -> usize {
+        head * self.size * (1 + usize::from(self.gated))
     }
 
     fn piece_bytes(self) -> usize {
-        2 * PIECE_TOKENS * self.size * if self.f16 { 2 } else { 4 }
+        2 * PIECE_TOKENS * self.cell.head_bytes(self.size)
     }
 
     fn group(self) -> usize {
@@ -50,11 +67,15 @@ impl Heads {
 }
 
 /// Consecutive tokens of one sequence, and its pages from position 0 on.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Run<'a> {
     pub position: usize,
     pub tokens: usize,
     pub pages: &'a [u32],
+    /// In recurrent layers, the slot with the state before the first token; none stands for zeros.
+    pub state: Option<u32>,
+    /// The slots that get the state after each of the last `keep.len()` tokens.
+    pub keep: &'a [u32],
 }
 
 #[derive(Clone, Copy)]
@@ -67,6 +88,10 @@ pub struct Attention<'a> {
     pub scale: f32,
     /// In the order of the window's tokens.
     pub runs: &'a [Run<'a>],
+    /// Of the projected rows, which may go on after V.
+    pub width: usize,
+    /// Without one, a token sees all positions up to its own.
+    pub choice: Option<&'a Choice>,
 }
 
 /// Some queries of one run and KV head. The run's queries are numbered by token, then by head in the group.
@@ -108,7 +133,9 @@ impl Kernels {
         let (pieces, kept) = cut_into_tiles(attention, tiles);
         let reader = Reader { level: self.level, attention, projected, cache, output: Shared::new(output) };
         let threads = self.pool.threads();
-        if threads == 1 || pieces == tiles.len() || tiles.len() >= TILES_A_THREAD * threads {
+        let has_enough_tiles =
+            threads == 1 || pieces == tiles.len() || tiles.len() >= TILES_A_THREAD * threads;
+        if has_enough_tiles || heads.kept_bytes(kept) > MOST_KEPT_BYTES {
             // The last tiles see the most, so they start first.
             return self.pool.run(tiles.len(), &|task, scratch| {
                 reader.walk(&tiles[tiles.len() - 1 - task], scratch.view());
@@ -119,7 +146,9 @@ impl Kernels {
         self.pool.run(pieces, &|task, scratch| {
             let tile = &tiles[tiles.partition_point(|tile| tile.first_task <= task) - 1];
             let (piece, partial) = (task - tile.first_task, scratch.view());
-            reader.read(tile, piece, partial);
+            if !reader.read(tile, piece, partial) {
+                return;
+            }
             for query in 0..tile.queries.len() {
                 let (at, result) = (tile.kept(piece, query), partial.of(query, heads.size));
                 // SAFETY: each query of each piece of each tile has a place of its own.
@@ -154,29 +183,26 @@ impl Kernels {
             // SAFETY: no other task has this page and KV head.
             let piece = unsafe { cache.part_mut(at, heads.piece_bytes()) };
             for token in tokens {
-                let heads_from = |first: usize, count: usize| {
-                    let at = token * heads.projected_width() + first * heads.size;
-                    // SAFETY: this token's K, V and group of queries for this KV head are this task's alone.
-                    unsafe { projected.part_mut(at, count * heads.size) }
-                };
-                let (k, v) = (
-                    heads_from(heads.queries + kv_head, 1),
-                    heads_from(heads.queries + heads.kv + kv_head, 1),
-                );
-                let queries = heads_from(kv_head * heads.group(), heads.group());
+                // SAFETY: this token's K, V and group of queries for this KV head are this task's alone.
+                let part = |at, count| unsafe { projected.part_mut(token * attention.width + at, count) };
+                let k_at = heads.query_at(heads.queries) + kv_head * heads.size;
+                let (k, v) = (part(k_at, heads.size), part(k_at + heads.kv * heads.size, heads.size));
+                let queries = part(heads.query_at(kv_head * heads.group()), heads.query_at(heads.group()));
                 turn(level, attention, attention.q_norm, token, queries);
                 turn(level, attention, attention.k_norm, token, k);
-                store_cell(heads, piece, cells[token].1, k, v);
+                heads.cell.store(piece, cells[token].1, k, v);
             }
         });
     }
 }
 
+/// Turns a key, or some queries and not their gates.
 fn turn(level: Level, attention: &Attention<'_>, norm: Option<Norm<'_>>, token: usize, heads: &mut [f32]) {
     level.vectorized(
         #[inline(always)]
         || {
-            for head in heads.chunks_exact_mut(attention.heads.size) {
+            for head in heads.chunks_mut(attention.heads.query_at(1)) {
+                let head = &mut head[..attention.heads.size];
                 if let Some(norm) = norm {
                     norm.apply(head);
                 }
@@ -184,24 +210,6 @@ fn turn(level: Level, attention: &Attention<'_>, norm: Option<Norm<'_>>, token: 
             }
         },
     );
-}
-
-fn store_cell(heads: Heads, piece: &mut [u8], place: usize, k: &[f32], v: &[f32]) {
-    fn scatter<T: bytemuck::Pod>(piece: &mut [u8], place: usize, k: &[T], v: &[T]) {
-        let (values, keys) = bytemuck::cast_slice_mut::<u8, T>(piece).split_at_mut(PIECE_TOKENS * v.len());
-        values[place * v.len()..][..v.len()].copy_from_slice(v);
-        for (row, value) in keys.as_chunks_mut::<PIECE_TOKENS>().0.iter_mut().zip(k) {
-            row[place] = *value;
-        }
-    }
-    if !heads.f16 {
-        return scatter(piece, place, k, v);
-    }
-    let mut halves = [[f16::ZERO; MOST_HEAD_VALUES]; 2];
-    let [k16, v16] = halves.each_mut().map(|halves| &mut halves[..heads.size]);
-    k16.convert_from_f32_slice(k);
-    v16.convert_from_f32_slice(v);
-    scatter(piece, place, k16.reinterpret_cast(), v16.reinterpret_cast());
 }
 
 /// Returns how many pieces the tiles have in all, and how many results those give.
@@ -231,6 +239,7 @@ impl Tile {
 }
 
 /// A query of a tile.
+#[derive(Clone, Copy)]
 struct Query {
     position: usize,
     /// In the window.
@@ -257,28 +266,54 @@ impl Reader<'_> {
         }
     }
 
-    fn read(&self, tile: &Tile, piece: usize, partial: &mut Partial) {
+    /// The query's values, and then its gate's if it has one.
+    #[inline(always)]
+    fn values(&self, Query { token, head, .. }: Query) -> &[f32] {
+        let Attention { heads, width, .. } = *self.attention;
+        &self.projected[token * width + heads.query_at(head)..][..heads.query_at(1)]
+    }
+
+    /// How many of a piece's positions are not later than the query's, and which of those are hidden from it.
+    #[inline(always)]
+    fn sight(&self, Query { position, token, .. }: Query, piece: usize) -> (usize, u128) {
+        let visible = (position + 1).saturating_sub(piece * PIECE_TOKENS).min(PIECE_TOKENS);
+        (visible, self.attention.choice.map_or(0, |choice| choice.hidden(token, piece)))
+    }
+
+    #[inline(always)]
+    fn sees(&self, query: Query, piece: usize) -> bool {
+        let (visible, hidden) = self.sight(query, piece);
+        hidden != first_bits(visible)
+    }
+
+    /// False, with nothing read, if no query of the tile sees the piece.
+    fn read(&self, tile: &Tile, piece: usize, partial: &mut Partial) -> bool {
+        if !(0..tile.queries.len()).rev().any(|index| self.sees(self.query(tile, index), piece)) {
+            return false;
+        }
         let Attention { heads, scale, runs, .. } = *self.attention;
         let at =
             runs[tile.run].pages[piece] as usize * heads.page_bytes() + tile.kv_head * heads.piece_bytes();
         let stored = &self.cache[at..][..heads.piece_bytes()];
         let (mut queries, mut visible) = ([&[][..]; TILE_QUERIES], [0; TILE_QUERIES]);
         let (queries, visible) = (&mut queries[..tile.queries.len()], &mut visible[..tile.queries.len()]);
+        let mut hidden = [0; TILE_QUERIES];
         for index in 0..queries.len() {
-            let Query { position, token, head } = self.query(tile, index);
-            queries[index] =
-                &self.projected[token * heads.projected_width() + head * heads.size..][..heads.size];
-            visible[index] = (position + 1).saturating_sub(piece * PIECE_TOKENS).min(PIECE_TOKENS);
+            let query = self.query(tile, index);
+            queries[index] = &self.values(query)[..heads.size];
+            (visible[index], hidden[index]) = self.sight(query, piece);
         }
         // Strips cross the rows, in strides that hardware prefetchers do not follow.
         prefetch(stored.as_ptr().wrapping_add(stored.len() / 2), stored.len() / 2);
         prefetch(stored.as_ptr(), stored.len() / 2 / PIECE_TOKENS * visible[visible.len() - 1]);
         let head_size = heads.size;
-        if heads.f16 {
-            self.level.run(Piece::<true> { stored, head_size, scale, queries, visible, partial });
-        } else {
-            self.level.run(Piece::<false> { stored, head_size, scale, queries, visible, partial });
+        let piece = Piece { stored, head_size, scale, queries, visible, hidden: &hidden, partial };
+        match heads.cell {
+            Cell::F32 => self.level.run(Typed::<4>(piece)),
+            Cell::F16 => self.level.run(Typed::<2>(piece)),
+            Cell::Int8 => self.level.run(Typed::<1>(piece)),
         }
+        true
     }
 
     fn walk(&self, tile: &Tile, partial: &mut Partial) {
@@ -299,7 +334,7 @@ impl Reader<'_> {
         }
     }
 
-    /// Merges a piece into the output of each query that sees it, and divides after a query's last piece.
+    /// Merges a piece into the output of each query that sees it, and divides and gates after a query's last piece.
     fn merge<'b>(
         &self,
         tile: &Tile,
@@ -312,16 +347,19 @@ impl Reader<'_> {
             #[inline(always)]
             || {
                 for (index, softmax) in softmax[..tile.queries.len()].iter_mut().enumerate() {
-                    let Query { position, token, head } = self.query(tile, index);
+                    let query @ Query { position, token, head } = self.query(tile, index);
                     let at = (token * heads.queries + head) * heads.size;
                     // SAFETY: a query belongs to one tile, which one task merges.
                     let values = unsafe { self.output.part_mut(at, heads.size) };
-                    if piece <= position / PIECE_TOKENS {
+                    if self.sees(query, piece) {
                         let (next, next_values) = result_of(index);
-                        softmax.merge(values, piece, next, next_values);
+                        softmax.merge(values, next, next_values);
                     }
                     if piece == position / PIECE_TOKENS {
                         values.iter_mut().for_each(|value| *value /= softmax.sum);
+                        for (value, gate) in values.iter_mut().zip(&self.values(query)[heads.size..]) {
+                            *value *= sigmoid(*gate);
+                        }
                     }
                 }
             },

@@ -3,8 +3,11 @@
 //! Products and experts give those of `terrace_scalar`, and so of the CUDA kernels.
 
 mod attention;
+mod cell;
 mod decode;
+mod delta_net;
 mod experts;
+mod indexer;
 mod lanes;
 mod level;
 pub mod measure;
@@ -13,18 +16,27 @@ mod piece;
 mod pool;
 mod prefetch;
 mod project;
+mod recall;
 mod rotary;
 mod rows;
 mod shared;
+mod states;
+mod streams;
 
 pub use attention::{Attention, Heads, Run};
+pub use cell::Cell;
+pub use delta_net::DeltaNet;
 pub use experts::ExpertJob;
+pub use indexer::{Choice, Indexer};
 pub use level::{Level, LevelError};
 pub use multiply::{Input, Weights};
 pub use piece::PIECE_TOKENS;
 pub use pool::{Pool, Threads};
+pub use recall::Recall;
 pub use rotary::Rotary;
-pub use rows::{Norm, Pick, Prepared};
+pub use rows::{Norm, Pick, Prepared, sigmoid};
+pub use states::Convolution;
+pub use streams::{Join, Residual};
 
 /// A pool of threads and the level that they compute at. Each operation returns when it is complete.
 pub struct Kernels {
@@ -32,6 +44,7 @@ pub struct Kernels {
     pool: Pool,
     experts: experts::Buffers,
     attention: attention::Buffers,
+    convolved: Vec<f32>,
 }
 
 impl Kernels {
@@ -39,7 +52,13 @@ impl Kernels {
     pub fn new(level: Level, threads: &Threads) -> std::io::Result<Self> {
         assert!(level.is_supported(), "this CPU cannot run {level} kernels");
         let pool = Pool::new(threads)?;
-        Ok(Self { level, pool, experts: Default::default(), attention: Default::default() })
+        Ok(Self {
+            level,
+            pool,
+            experts: Default::default(),
+            attention: Default::default(),
+            convolved: Vec::new(),
+        })
     }
 
     pub fn pool(&mut self) -> &mut Pool {

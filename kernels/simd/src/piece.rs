@@ -8,9 +8,10 @@ use std::ops::Range;
 use bytemuck::{Pod, Zeroable};
 use terrace_scalar::exp;
 
+use crate::cell::{INT8_OFFSET, apply_scales};
 use crate::lanes::{Floats, Lanes};
 use crate::level::Kernel;
-use crate::rows::{CHAINS, rank};
+use crate::rows::{CHAINS, fold_chains, rank};
 
 /// Positions in a piece, which is also a page of the KV cache.
 pub const PIECE_TOKENS: usize = 128;
@@ -21,10 +22,10 @@ pub(crate) const TILE_QUERIES: usize = 16;
 pub(crate) const MOST_HEAD_VALUES: usize = 512;
 
 /// Products are computed in strips of up to this many columns. Past a short row of V, the last strip reads
-/// the next row or K, and makes results that nobody uses.
+/// what follows it, and makes results that nobody uses.
 const STRIP_VALUES: usize = 64;
 
-/// A query's attention so far, not yet divided by `sum`.
+/// A query's attention so far, not yet divided by `sum`, which is 0 until it has seen a position.
 #[repr(C)]
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
 pub(crate) struct Softmax {
@@ -35,9 +36,9 @@ pub(crate) struct Softmax {
 impl Softmax {
     /// Takes in the next piece, and its weighted values. The first piece is taken as it is.
     #[inline(always)]
-    pub fn merge(&mut self, values: &mut [f32], piece: usize, next: Self, next_values: &[f32]) {
+    pub fn merge(&mut self, values: &mut [f32], next: Self, next_values: &[f32]) {
         let next_values = &next_values[..values.len()];
-        if piece == 0 {
+        if self.sum == 0.0 {
             *self = next;
             return values.copy_from_slice(next_values);
         }
@@ -71,39 +72,51 @@ impl Partial {
     }
 }
 
-pub(crate) struct Piece<'a, const F16: bool> {
+pub(crate) struct Piece<'a> {
     pub stored: &'a [u8],
     pub head_size: usize,
     pub scale: f32,
     pub queries: &'a [&'a [f32]],
     /// How many of the piece's positions each query sees. Ascending; a query that sees none gets garbage.
     pub visible: &'a [usize],
+    /// For each query, a bit for each of those positions that the indexer hides from it.
+    pub hidden: &'a [u128],
     pub partial: &'a mut Partial,
 }
 
-impl<const F16: bool> Kernel for Piece<'_, F16> {
+/// A piece whose values have `BYTES` each: f32, f16 or int8.
+pub(crate) struct Typed<'a, const BYTES: usize>(pub Piece<'a>);
+
+impl<const BYTES: usize> Kernel for Typed<'_, BYTES> {
     #[inline(always)]
     fn run<L: Lanes>(self) {
-        let Partial { scores, values, softmax } = self.partial;
-        let (size, stride, count) = (self.head_size, stride(self.head_size), self.queries.len());
-        let keys = Stored::<F16> { bytes: &self.stored[self.stored.len() / 2..], row_values: PIECE_TOKENS };
+        let Piece { stored, head_size: size, scale, queries, visible, hidden, partial } = self.0;
+        let (Partial { scores, values, softmax }, stride, count) = (partial, stride(size), queries.len());
+        let (value_half, key_half) = stored.split_at(stored.len() / 2);
+        let keys = Stored::<BYTES> { bytes: key_half, row_values: PIECE_TOKENS };
         let scores = &mut scores[..count];
         scores.as_flattened_mut().fill(0.0);
         let results = (scores.as_flattened_mut(), PIECE_TOKENS);
-        keys.accumulate::<L>(self.queries, 0..size, self.visible[count - 1], results);
+        keys.accumulate::<L>(queries, 0..size, visible[count - 1], results);
 
         let mut weights: [&[f32]; TILE_QUERIES] = [&[]; TILE_QUERIES];
         for (query, scores) in scores.iter_mut().enumerate() {
-            softmax[query] = exponentiate(scores, self.visible[query], self.scale);
+            if BYTES == 1 {
+                apply_scales(key_half, &mut scores[..visible[query]]);
+            }
+            softmax[query] = exponentiate(scores, (visible[query], hidden[query]), scale);
+            if BYTES == 1 {
+                apply_scales(value_half, &mut scores[..visible[query]]);
+            }
             weights[query] = scores;
         }
 
-        let stored = Stored::<F16> { bytes: self.stored, row_values: size };
+        let stored = Stored::<BYTES> { bytes: stored, row_values: size };
         let values = &mut values.as_flattened_mut()[..count * stride];
         values.fill(0.0);
-        // Queries go on together for as long as they all see the positions, so a masked one is never read.
+        // Queries go on together for as long as they all see the positions, so a stale one is never read.
         let mut seen = 0;
-        for (first, &visible) in self.visible.iter().enumerate() {
+        for (first, &visible) in visible.iter().enumerate() {
             if visible > seen {
                 let results = (&mut values[first * stride..], stride);
                 stored.accumulate::<L>(&weights[first..count], seen..visible, size, results);
@@ -113,12 +126,22 @@ impl<const F16: bool> Kernel for Piece<'_, F16> {
     }
 }
 
-/// Turns the first `visible` scores into weights.
+/// Turns the first `visible` scores into weights, which are 0 where `hidden` has a bit.
 #[inline(always)]
-fn exponentiate(scores: &mut [f32; PIECE_TOKENS], visible: usize, scale: f32) -> Softmax {
+fn exponentiate(scores: &mut [f32; PIECE_TOKENS], (visible, hidden): (usize, u128), scale: f32) -> Softmax {
     let scores = &mut scores[..visible.next_multiple_of(CHAINS)];
-    let Some(&first) = scores.first() else { return Softmax::default() };
-    scores[visible..].fill(first);
+    let Some(&first) = scores[..visible].get(hidden.trailing_ones() as usize) else {
+        return Softmax::default();
+    };
+    let replace_unseen = |scores: &mut [f32], by: f32| {
+        scores[visible..].fill(by);
+        let mut rest = hidden;
+        while rest != 0 {
+            scores[rest.trailing_zeros() as usize] = by;
+            rest &= rest - 1;
+        }
+    };
+    replace_unseen(scores, first);
     let mut top = i32::MIN;
     for score in scores.iter_mut() {
         *score *= scale;
@@ -129,29 +152,24 @@ fn exponentiate(scores: &mut [f32; PIECE_TOKENS], visible: usize, scale: f32) ->
         // `exp` would hide a NaN; the product with zero keeps it.
         *score = (*score - max).mul_add(0.0, exp(*score - max));
     }
-    scores[visible..].fill(0.0);
+    replace_unseen(scores, 0.0);
     let mut chains = [0.0f32; CHAINS];
     for weights in scores.as_chunks::<CHAINS>().0 {
         for chain in 0..CHAINS {
             chains[chain] += weights[chain];
         }
     }
-    for half in [8, 4, 2, 1] {
-        for chain in 0..half {
-            chains[chain] += chains[chain + half];
-        }
-    }
-    Softmax { max, sum: chains[0] }
+    Softmax { max, sum: fold_chains(chains) }
 }
 
 /// K or V of a piece, as a row-major matrix.
 #[derive(Clone, Copy)]
-struct Stored<'a, const F16: bool> {
+struct Stored<'a, const BYTES: usize> {
     bytes: &'a [u8],
     row_values: usize,
 }
 
-impl<const F16: bool> Stored<'_, F16> {
+impl<const BYTES: usize> Stored<'_, BYTES> {
     /// Adds to each row of `results` the stored `rows`, weighted by its own `factors`.
     #[inline(always)]
     fn accumulate<L: Lanes>(
@@ -181,7 +199,6 @@ impl<const F16: bool> Stored<'_, F16> {
         columns: usize,
         (results, stride): (&mut [f32], usize),
     ) -> usize {
-        let value_bytes = if F16 { 2 } else { 4 };
         let mut factors: [&[f32]; QUERIES] = [&[]; QUERIES];
         for query in 0..QUERIES {
             factors[query] = &all_factors[query][rows.start..][..rows.len()];
@@ -195,11 +212,15 @@ impl<const F16: bool> Stored<'_, F16> {
                 }
             }
             for row in 0..rows.len() {
-                let at = ((rows.start + row) * self.row_values + column) * value_bytes;
-                let bytes = &self.bytes[at..at + VECTORS * L::COUNT * value_bytes];
+                let at = ((rows.start + row) * self.row_values + column) * BYTES;
+                let bytes = &self.bytes[at..at + VECTORS * L::COUNT * BYTES];
                 for vector in 0..VECTORS {
-                    let bytes = &bytes[vector * L::COUNT * value_bytes..];
-                    let stored = if F16 { L::Floats::load_f16(bytes) } else { L::load(bytes).as_floats() };
+                    let bytes = &bytes[vector * L::COUNT * BYTES..];
+                    let stored = match BYTES {
+                        1 => (L::load_bytes(bytes) - L::splat(INT8_OFFSET.into())).to_floats(),
+                        2 => L::Floats::load_f16(bytes),
+                        _ => L::load(bytes).as_floats(),
+                    };
                     for (sums, factors) in sums.iter_mut().zip(&factors) {
                         sums[vector] = L::Floats::splat(factors[row]).mul_add(stored, sums[vector]);
                     }

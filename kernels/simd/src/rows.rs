@@ -1,10 +1,11 @@
 //! Operations on one token's row at a time, in plain Rust with one written order of sums.
 
-use terrace_scalar::{Block, Formats, GROUP_VALUES, exp, quantize};
+use terrace_scalar::{Block, Formats, GROUP_VALUES, exp, quantize, swiglu};
 
 use crate::project::nth_range;
 use crate::shared::{Shared, room};
-use crate::{Input, Kernels};
+use crate::streams::Target;
+use crate::{Input, Kernels, Residual};
 
 /// Below this many values, a task costs more to hand to another thread than to do.
 const TASK_VALUES: usize = 16 << 10;
@@ -20,20 +21,66 @@ pub struct Norm<'a> {
 }
 
 impl Norm<'_> {
+    /// Rows of `width` values take turns at the weights, as a token's streams do.
+    #[inline(always)]
+    pub(crate) fn of_row(self, row: usize, width: usize) -> Self {
+        Self { weights: &self.weights[row * width % self.weights.len()..][..width], ..self }
+    }
+
+    #[inline(always)]
+    pub(crate) fn scale(self, row: &[f32]) -> f32 {
+        (chains_of_products(row, row).iter().sum::<f32>() / row.len() as f32 + self.epsilon).sqrt().recip()
+    }
+
     #[inline(always)]
     pub(crate) fn apply(self, row: &mut [f32]) {
         assert_eq!(row.len(), self.weights.len(), "values to normalize");
-        let mut chains = [0.0f32; CHAINS];
-        for values in row.chunks(CHAINS) {
-            for (chain, value) in chains.iter_mut().zip(values) {
-                *chain += value * value;
-            }
-        }
-        let scale = (chains.iter().sum::<f32>() / row.len() as f32 + self.epsilon).sqrt().recip();
+        let scale = self.scale(row);
         for (value, weight) in row.iter_mut().zip(self.weights) {
             *value = *value * scale * weight;
         }
     }
+}
+
+#[inline(always)]
+fn chains_of_products(a: &[f32], b: &[f32]) -> [f32; CHAINS] {
+    let ((a, a_rest), (b, b_rest)) = (a.as_chunks::<CHAINS>(), b.as_chunks::<CHAINS>());
+    let mut chains = [0.0; CHAINS];
+    for (a, b) in a.iter().zip(b) {
+        for chain in 0..CHAINS {
+            chains[chain] += a[chain] * b[chain];
+        }
+    }
+    for (chain, (a, b)) in chains.iter_mut().zip(a_rest.iter().zip(b_rest)) {
+        *chain += a * b;
+    }
+    chains
+}
+
+/// Adds the upper half to the lower, until one is left.
+#[inline(always)]
+pub(crate) fn fold_chains(mut chains: [f32; CHAINS]) -> f32 {
+    for half in [8, 4, 2, 1] {
+        for chain in 0..half {
+            chains[chain] += chains[chain + half];
+        }
+    }
+    chains[0]
+}
+
+#[inline(always)]
+pub(crate) fn dot(a: &[f32], b: &[f32]) -> f32 {
+    fold_chains(chains_of_products(a, b))
+}
+
+#[inline(always)]
+pub fn sigmoid(x: f32) -> f32 {
+    (1.0 + exp(-x)).recip()
+}
+
+#[inline(always)]
+pub(crate) fn silu(x: f32) -> f32 {
+    swiglu(x, 1.0)
 }
 
 /// The input of the next product, in buffers that are used again.
@@ -46,6 +93,11 @@ pub struct Prepared {
 }
 
 impl Prepared {
+    /// Whatever formats were asked for.
+    pub fn floats(&self) -> &[f32] {
+        &self.floats[..self.values]
+    }
+
     /// With only the formats that were asked for.
     pub fn input(&self) -> Input<'_> {
         Input {
@@ -71,12 +123,32 @@ impl Kernels {
         formats: Formats,
         prepared: &mut Prepared,
     ) {
-        (prepared.formats, prepared.values) = (formats, rows.len());
-        let floats = Shared::new(room(&mut prepared.floats, rows.len()));
-        let blocks = Shared::new(room(&mut prepared.blocks, rows.len() / GROUP_VALUES));
+        self.prepare_with(
+            (rows.len() / width, width),
+            (formats, prepared),
+            #[inline(always)]
+            |index, row| {
+                row.copy_from_slice(&rows[index * width..][..width]);
+                if let Some(norm) = norm {
+                    norm.of_row(index, width).apply(row);
+                }
+            },
+        );
+    }
+
+    /// Makes the rows that `fill` writes the input of a product. The closure must be `#[inline(always)]`.
+    pub(crate) fn prepare_with(
+        &mut self,
+        (rows, width): (usize, usize),
+        (formats, prepared): (Formats, &mut Prepared),
+        fill: impl Fn(usize, &mut [f32]) + Sync,
+    ) {
+        (prepared.formats, prepared.values) = (formats, rows * width);
+        let floats = Shared::new(room(&mut prepared.floats, rows * width));
+        let blocks = Shared::new(room(&mut prepared.blocks, rows * width / GROUP_VALUES));
         let groups = width / GROUP_VALUES;
         self.for_each_row(
-            rows.len() / width,
+            rows,
             width,
             #[inline(always)]
             |token| {
@@ -84,10 +156,7 @@ impl Kernels {
                 let (row, blocks) = unsafe {
                     (floats.part_mut(token * width, width), blocks.part_mut(token * groups, groups))
                 };
-                row.copy_from_slice(&rows[token * width..][..width]);
-                if let Some(norm) = norm {
-                    norm.apply(row);
-                }
+                fill(token, row);
                 if formats.blocks {
                     quantize(row, blocks);
                 }
@@ -95,62 +164,54 @@ impl Kernels {
         );
     }
 
-    /// `residual = fma(scale, addend, residual)`, in rows of `width`.
-    pub fn add_scaled(&mut self, (residual, width): (&mut [f32], usize), scale: f32, addend: &[f32]) {
-        let (tokens, residual) = (residual.len() / width, Shared::new(residual));
+    /// `stream = fma(scale * injection, the token's row of results, stream)`.
+    pub fn add_scaled(&mut self, residual: Residual<'_>, scale: f32, results: &[f32]) {
+        let target = Target::new(residual, scale);
         self.for_each_row(
-            tokens,
-            width,
+            target.tokens,
+            target.hidden,
             #[inline(always)]
-            |token| {
-                // SAFETY: each token has its own row.
-                let row = unsafe { residual.part_mut(token * width, width) };
-                for (value, addend) in row.iter_mut().zip(&addend[token * width..][..width]) {
-                    *value = scale.mul_add(*addend, *value);
-                }
-            },
+            // SAFETY: each token comes once.
+            |token| unsafe { target.add(token, 0, &results[token * target.hidden..][..target.hidden]) },
         );
     }
 
-    /// `residual = fma(scale, the weighted sum of the token's picks' rows in rank order, residual)`.
-    /// `row_of` finds a row by its index in `picks`.
+    /// As `add_scaled`, with the weighted sum of `terms` rows in their order as a token's result.
+    /// `term_of(token, index)` gives a weight and its row.
     pub fn combine<'a>(
         &mut self,
-        (residual, width): (&mut [f32], usize),
+        residual: Residual<'_>,
         scale: f32,
-        picks: &[Pick],
-        row_of: &(dyn Fn(usize) -> &'a [f32] + Sync),
+        terms: usize,
+        term_of: &(dyn Fn(usize, usize) -> (f32, &'a [f32]) + Sync),
     ) {
         const STRIP_VALUES: usize = 1024;
-        let (tokens, residual) = (residual.len() / width, Shared::new(residual));
-        let used = picks.len() / tokens;
+        let target = Target::new(residual, scale);
         self.for_each_row(
-            tokens,
-            width * used,
+            target.tokens,
+            target.hidden * terms,
             #[inline(always)]
             |token| {
-                // SAFETY: each token has its own row.
-                let row = unsafe { residual.part_mut(token * width, width) };
-                for (strip, values) in row.chunks_mut(STRIP_VALUES).enumerate() {
-                    let mut sums = [0.0; STRIP_VALUES];
-                    for (rank, pick) in picks[token * used..][..used].iter().enumerate() {
-                        let addends = &row_of(token * used + rank)[strip * STRIP_VALUES..][..values.len()];
+                for first in (0..target.hidden).step_by(STRIP_VALUES) {
+                    let sums = &mut [0.0; STRIP_VALUES][..STRIP_VALUES.min(target.hidden - first)];
+                    for index in 0..terms {
+                        let (weight, row) = term_of(token, index);
+                        let addends = &row[first..][..sums.len()];
                         for (sum, addend) in sums.iter_mut().zip(addends) {
-                            *sum = pick.weight.mul_add(*addend, *sum);
+                            *sum = weight.mul_add(*addend, *sum);
                         }
                     }
-                    for (value, sum) in values.iter_mut().zip(&sums) {
-                        *value = scale.mul_add(*sum, *value);
-                    }
+                    // SAFETY: each token comes once.
+                    unsafe { target.add(token, first, sums) };
                 }
             },
         );
     }
 
-    /// For each row of `experts` logits, picks the largest in descending order, ties to the lower index, and
-    /// weights them by their softmax. A token's picks are valid and distinct even if logits are NaN.
-    pub fn route(&mut self, (logits, experts): (&[f32], usize), picks: &mut [Pick]) {
-        let tokens = logits.len() / experts;
+    /// Of the `experts` logits that each row starts with, picks the largest in descending order, ties to the lower
+    /// index, and weights them by their softmax. A token's picks are valid and distinct even if logits are NaN.
+    pub fn route(&mut self, (logits, width): (&[f32], usize), experts: usize, picks: &mut [Pick]) {
+        let tokens = logits.len() / width;
         let (used, picks) = (picks.len() / tokens, Shared::new(picks));
         assert!((1..=experts).contains(&used), "cannot pick {used} of {experts} experts");
         self.for_each_row(
@@ -160,7 +221,7 @@ impl Kernels {
             |token| {
                 // SAFETY: each token has its own picks.
                 let picks = unsafe { picks.part_mut(token * used, used) };
-                pick_largest(&logits[token * experts..][..experts], picks);
+                pick_largest(&logits[token * width..][..experts], picks);
                 let (largest, mut sum) = (picks[0].weight, 0.0);
                 for pick in picks.iter_mut() {
                     pick.weight = exp(pick.weight - largest);
@@ -191,8 +252,24 @@ impl Kernels {
         best
     }
 
+    /// The softmax of finite logits, at their largest.
+    pub fn probability(&self, logits: &[f32], largest: f32) -> f32 {
+        let mut chains = [0.0; CHAINS];
+        self.level.vectorized(
+            #[inline(always)]
+            || {
+                for logits in logits.chunks(CHAINS) {
+                    for (chain, logit) in chains.iter_mut().zip(logits) {
+                        *chain += exp(logit - largest);
+                    }
+                }
+            },
+        );
+        fold_chains(chains).recip()
+    }
+
     /// `cost` is about how many values a row touches. The closure must be `#[inline(always)]`.
-    fn for_each_row(&mut self, tokens: usize, cost: usize, row: impl Fn(usize) + Sync) {
+    pub(crate) fn for_each_row(&mut self, tokens: usize, cost: usize, row: impl Fn(usize) + Sync) {
         let (level, task_tokens) = (self.level, TASK_VALUES.div_ceil(cost));
         self.pool.run(tokens.div_ceil(task_tokens), &|task, _| {
             let tokens = nth_range(task, task_tokens, tokens);

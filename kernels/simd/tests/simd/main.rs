@@ -1,10 +1,13 @@
 //! Each level against the scalar reference, and against each other where no reference fixes the bits.
 
 mod attention;
+mod exact;
 mod pool;
 mod products;
 mod rates;
+mod recurrent;
 mod rows;
+mod streams;
 
 use terrace_simd::{Kernels, Level, LevelError, Threads};
 
@@ -21,6 +24,9 @@ macro_rules! at_level {
             products::experts_match_the_reference
             attention::attention_is_right_and_depends_on_the_tokens_alone
             rows::row_operations_match_the_scalar_level
+            recurrent::delta_net_is_right_and_depends_on_the_tokens_alone
+            recurrent::recall_is_right_and_depends_on_the_tokens_alone
+            streams::streams_are_right_and_each_token_stands_alone
         );
     };
     ($module:ident, $level:ident, $attribute:meta: $($file:ident::$test:ident)*) => {

@@ -1,7 +1,8 @@
 use terrace_scalar::Formats;
 use terrace_scalar::cases::{assert_same_bits, random_values};
-use terrace_simd::{Kernels, Level, Norm, Pick, Prepared};
+use terrace_simd::{Kernels, Level, Norm, Pick, Prepared, Residual};
 
+use crate::exact::{assert_close, wide};
 use crate::kernels;
 
 const WIDTH: usize = 1056;
@@ -9,23 +10,40 @@ const TOKENS: usize = 40;
 const EXPERTS: usize = 24;
 const USED: usize = 3;
 
+fn one_stream(values: &mut [f32]) -> Residual<'_> {
+    Residual { values, hidden: WIDTH, streams: 1, injection: &[1.0; TOKENS] }
+}
+
 /// Normalizes, routes on each row's first values, and combines the picked rows onto the residual.
 fn layer(kernels: &mut Kernels) -> Vec<f32> {
     let (mut residual, weights) = (random_values(TOKENS * WIDTH, 1), random_values(WIDTH, 2));
     let (norm, mut input) = (Norm { weights: &weights, epsilon: 1e-5 }, Prepared::default());
     kernels.prepare((&residual, WIDTH), Some(norm), Formats { blocks: false, floats: true }, &mut input);
     let normal = input.input().floats;
-    let logits: Vec<f32> = normal.chunks(WIDTH).flat_map(|row| row[..EXPERTS].to_vec()).collect();
     let mut picks = [Pick::default(); TOKENS * USED];
-    kernels.route((&logits, EXPERTS), &mut picks);
-    let row_of = |pair: usize| &normal[picks[pair].expert as usize * WIDTH..][..WIDTH];
-    kernels.combine((&mut residual, WIDTH), 0.3, &picks, &row_of);
-    kernels.add_scaled((&mut residual, WIDTH), 0.7, normal);
+    kernels.route((normal, WIDTH), EXPERTS, &mut picks);
+    let term_of = |token: usize, rank: usize| {
+        let Pick { expert, weight } = picks[token * USED + rank];
+        (weight, &normal[expert as usize * WIDTH..][..WIDTH])
+    };
+    kernels.combine(one_stream(&mut residual), 0.3, USED, &term_of);
+    kernels.add_scaled(one_stream(&mut residual), 0.7, normal);
     residual
 }
 
 pub fn row_operations_match_the_scalar_level(level: Level) {
     assert_same_bits(&layer(&mut kernels(level, 3)), &layer(&mut kernels(Level::Scalar, 1)), level);
+
+    let logits = random_values(1001, 3);
+    let largest = logits.iter().copied().fold(f32::MIN, f32::max);
+    let [probability, scalar] =
+        [level, Level::Scalar].map(|level| [kernels(level, 1).probability(&logits, largest)]);
+    assert_close(
+        &scalar,
+        &[f64::from(largest).exp() / wide(&logits).iter().map(|x| x.exp()).sum::<f64>()],
+        1e-7,
+    );
+    assert_same_bits(&probability, &scalar, level);
 
     let kernels = kernels(level, 1);
     let best = |changes: &[(usize, f32)]| {
@@ -65,7 +83,7 @@ fn row_operations_follow_their_formulas() {
 
 fn picked(logits: &[f32]) -> [u32; USED] {
     let mut picks = [Pick::default(); USED];
-    kernels(Level::best(), 1).route((logits, logits.len()), &mut picks);
+    kernels(Level::best(), 1).route((logits, logits.len()), logits.len(), &mut picks);
     picks.map(|pick| pick.expert)
 }
 
