@@ -4,6 +4,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use axum::http::uri::Authority;
 use axum::http::{HeaderMap, header};
+use base64::prelude::{BASE64_STANDARD, Engine};
 use subtle::ConstantTimeEq;
 
 use crate::Error;
@@ -14,13 +15,11 @@ pub struct Access {
 }
 
 impl Access {
-    /// Takes the key as OpenAI's clients send it, or as Anthropic's do.
+    /// Takes the key as OpenAI's clients send it, as Anthropic's do, or as a browser sends a password.
     pub fn check_key(&self, headers: &HeaderMap) -> Result<(), Error> {
         let Some(key) = &self.api_key else { return Ok(()) };
-        let bearer = text(headers, header::AUTHORIZATION.as_str())
-            .and_then(|value| value.split_once(' '))
-            .and_then(|(scheme, token)| scheme.eq_ignore_ascii_case("bearer").then_some(token));
-        let mut offers = bearer.into_iter().chain(text(headers, "x-api-key"));
+        let authorization = text(headers, header::AUTHORIZATION.as_str()).and_then(secret);
+        let mut offers = authorization.as_deref().into_iter().chain(text(headers, "x-api-key"));
         let is_right = offers.any(|offer| offer.trim().as_bytes().ct_eq(key.as_bytes()).into());
         if is_right { Ok(()) } else { Err(Error::Unauthenticated) }
     }
@@ -60,6 +59,18 @@ impl Access {
 /// A header that is not text matches nothing.
 fn text<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {
     headers.get(name).map(|value| str::from_utf8(value.as_bytes()).unwrap_or(""))
+}
+
+fn secret(authorization: &str) -> Option<String> {
+    let (scheme, credentials) = authorization.split_once(' ')?;
+    match scheme.to_ascii_lowercase().as_str() {
+        "bearer" => Some(credentials.into()),
+        "basic" => {
+            let user_and_password = BASE64_STANDARD.decode(credentials).ok()?;
+            Some(str::from_utf8(&user_and_password).ok()?.split_once(':')?.1.into())
+        }
+        _ => None,
+    }
 }
 
 fn is_local_name(host: &str) -> bool {

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use tonic::Code;
 use tonic::metadata::AsciiMetadataValue;
 use tonic::transport::{Channel, Endpoint};
 
@@ -21,6 +22,8 @@ pub enum ClientError {
     Unreachable { address: String, cause: String },
     #[error("the service wants an API key, and none or a wrong one was given (--api-key-file)")]
     Unauthenticated,
+    #[error("{0} does not offer Terrace's Admin over gRPC: give the service's --grpc-listen address")]
+    NoAdmin(String),
     #[error("{0}")]
     Refused(String),
     #[error("the service's status is not of this version of terrace: {0}")]
@@ -72,10 +75,11 @@ impl Client {
 
     /// A status with a source was made by the transport here, not by the service.
     fn error(&self, status: &tonic::Status) -> ClientError {
-        match std::error::Error::source(status) {
-            Some(cause) => unreachable(&self.address, cause),
-            None if status.code() == tonic::Code::Unauthenticated => ClientError::Unauthenticated,
-            None => ClientError::Refused(status.message().into()),
+        match (std::error::Error::source(status), status.code()) {
+            (Some(cause), _) => unreachable(&self.address, cause),
+            (None, Code::Unauthenticated) => ClientError::Unauthenticated,
+            (None, Code::Unimplemented | Code::Internal) => ClientError::NoAdmin(self.address.clone()),
+            (None, _) => ClientError::Refused(status.message().into()),
         }
     }
 }

@@ -110,6 +110,11 @@ impl Admin for Front {
         Ok(Response::new(status))
     }
 
+    async fn expert_map(&self, request: Request<v1::ExpertMapRequest>) -> Reply<v1::ExpertMapResponse> {
+        self.access.check_admin(request.remote_addr())?;
+        Ok(Response::new(v1::ExpertMapResponse { layers: Front::expert_map(self).await.layers }))
+    }
+
     async fn restart_worker(
         &self,
         request: Request<v1::RestartWorkerRequest>,

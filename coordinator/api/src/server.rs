@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use terrace_engine::Health;
+use terrace_engine::{ExpertMap, Health, Status};
 use tokio::net::{TcpListener, TcpSocket};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
@@ -123,10 +123,13 @@ impl Front {
         self.service().map_or(Health::Loading, |service| service.health())
     }
 
-    pub async fn status(&self) -> terrace_engine::Status {
-        match self.service() {
-            Ok(service) => service.engine().status().await,
-            Err(_) => terrace_engine::Status::default(),
-        }
+    pub async fn status(&self) -> Status {
+        let Ok(service) = self.service() else { return Status::default() };
+        service.engine().status().await
+    }
+
+    pub async fn expert_map(&self) -> ExpertMap {
+        let Ok(service) = self.service() else { return ExpertMap::default() };
+        service.engine().expert_map().await
     }
 }

@@ -18,6 +18,8 @@ fn the_key_guards_all_of_http_but_health() {
         ("authorization", "Bearer secret", 200),
         ("authorization", "bearer secret", 200),
         ("x-api-key", "secret", 200),
+        ("authorization", "Basic bWU6c2VjcmV0", 200), // me:secret
+        ("authorization", "Basic c2VjcmV0Om1l", 401), // secret:me
         ("authorization", "secret", 401),
         ("authorization", "Bearer secre", 401),
         ("x-api-key", "secrets", 401),

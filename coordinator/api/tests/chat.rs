@@ -192,6 +192,7 @@ fn a_bad_chat_is_refused_with_its_place() {
     let site = Site::new(QWEN3_5);
     let user = question()["messages"][0].clone();
     let cases = [
+        ("messages", json!([{"role": "user", "text": "x"}]), "messages[0].content is missing"),
         ("messages", json!([]), "there are no messages"),
         ("messages", json!([user, {"content": "x"}]), "messages[1].role is missing"),
         ("messages", json!([{"role": "robot"}]), "messages[0].role is \"robot\", but must be one of system"),

@@ -94,7 +94,7 @@ fn the_admin_client_names_a_wrong_address() {
     let site = Site::new("");
     let http = site.server.http_addr().to_string();
     let status = site.wait(async { Client::connect(&http, None).await?.status().await });
-    assert!(status.unwrap_err().to_string().contains("this is the service's HTTP port"));
+    assert!(status.unwrap_err().to_string().contains("give the service's --grpc-listen address"));
     assert!(matches!(site.wait(Client::connect("no such", None)), Err(ClientError::Address(_))));
     // Bound, so that nobody else can have the port, but not listening.
     let socket = tokio::net::TcpSocket::new_v4().unwrap();
@@ -102,6 +102,17 @@ fn the_admin_client_names_a_wrong_address() {
     let address = socket.local_addr().unwrap().to_string();
     let error = site.wait(Client::connect(&address, None)).err().unwrap().to_string();
     assert_eq!(error, format!("no service answers gRPC at {address}: Connection refused (os error 111)"));
+}
+
+#[test]
+fn the_page_is_self_contained_and_its_map_is_on_both_protocols() {
+    let site = Site::new("");
+    let (status, page) = site.send("/", &[], b"");
+    assert_eq!((status, page.contains("status/experts"), page.contains("://")), (200, true, false));
+    assert_eq!(site.get("/status/experts").1, serde_json::json!({"layers": ["sprf"]}));
+    let map =
+        site.wait(v1::admin_client::AdminClient::new(site.channel()).expert_map(v1::ExpertMapRequest {}));
+    assert_eq!(map.unwrap().into_inner().layers, ["sprf"]);
 }
 
 #[test]

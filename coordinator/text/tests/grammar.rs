@@ -1,8 +1,10 @@
-use serde_json::{Value, json};
-use terrace_text::{CallForm, CallRule, Error, Structure, Thinking};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 
-use crate::models::{END, encode, model};
-use crate::stream::with_tools;
+use serde_json::{Value, json};
+use terrace_text::{CallForm, CallRule, Delta, Error, Structure, Text, Thinking};
+
+use crate::models::{END, encode, model, with_tokens};
+use crate::stream::{run, with_tools};
 
 /// Whether the grammar lets the model say `answer` and end there.
 fn allows(structure: &Structure, answer: &str) -> bool {
@@ -86,6 +88,7 @@ fn a_required_json_call_follows_a_tool() {
         "Hello.",
         &NOW.replace("now", "g"),
         &f("{}"),
+        &f(r#"{"text": "a", "other": 1}"#),
         &f(r#"{"text": "a", "count": 101}"#),
         &format!("{NOW} So."),
     ];
@@ -158,6 +161,44 @@ fn with_a_schema_and_tools_the_answer_is_one_or_the_other() {
     check(&structure, &[NOW, r#"{"n": 1}"#], &["Hello."]);
 }
 
+/// A model that picks at random, but leans towards the tokens that close something.
+fn babble(model: &Text, structure: &Structure, seed: u64) -> Vec<u32> {
+    let closers = [XML_CLOSER, "\"", "]", "}", ",", "<|im_end|>"].map(|text| encode(model, text)[0]);
+    let (mut constraint, mut ids) = (model.constraint(structure).unwrap().unwrap(), Vec::new());
+    while !ids.ends_with(&[END]) {
+        let random = BuildHasherDefault::<DefaultHasher>::new().hash_one((seed, ids.len())) as usize;
+        let mut logits = vec![0.0; model.tokenizer().vocab()];
+        constraint.mask(&mut logits).unwrap();
+        let mut allowed: Vec<u32> =
+            (0..logits.len() as u32).filter(|&id| logits[id as usize] == 0.0).collect();
+        if random.is_multiple_of(2) && allowed.iter().any(|id| closers.contains(id)) {
+            allowed.retain(|id| closers.contains(id));
+        }
+        // An exponent could take a number out of the range of f64, which makes a call malformed.
+        if ids.last().is_some_and(|&id| (id as u8).is_ascii_digit()) {
+            allowed.retain(|&id| !(id as u8).eq_ignore_ascii_case(&b'e'));
+        }
+        ids.push(allowed[random / 2 % allowed.len()]);
+        constraint.accept(ids[ids.len() - 1]).unwrap();
+    }
+    ids
+}
+
+const XML_CLOSER: &str = "\n</parameter>\n";
+
+#[test]
+fn whatever_the_grammar_allows_is_read_as_calls() {
+    let model = with_tokens("", &[XML_CLOSER]);
+    for form in [CallForm::Json, CallForm::Xml, CallForm::List] {
+        let structure = with_rule(form, Thinking::Off, CallRule::Required);
+        for seed in 0..50 {
+            let Delta { text, calls, .. } = run(&model, &babble(&model, &structure, seed), &structure, &[]);
+            assert_eq!((text.as_str(), calls.is_empty()), ("", false), "{form:?}, seed {seed}");
+            assert!(calls.iter().all(|call| call.name == "now" || call.arguments["text"].is_string()));
+        }
+    }
+}
+
 fn compile(schema: Value) -> Result<(), Error> {
     model("").constraint(&Structure { schema: Some(schema), ..Default::default() }).map(drop)
 }
@@ -170,12 +211,24 @@ fn a_schema_that_cannot_be_compiled_is_refused_on_one_line() {
         (json!({"type": "integer", "minimum": 2, "maximum": 1}), "minimum"),
         (json!({"$ref": "#/$defs/missing"}), "missing"),
         (json!({"type": "array", "uniqueItems": true}), "uniqueItems"),
+        (json!({"$ref": "#"}), "no answer can begin"),
+        (json!({"items": [{"multipleOf": 12_345.67}]}), "multipleOf 12345.67"),
+        (json!({"properties": (0..401).map(|n| (n.to_string(), true)).collect::<Value>()}), "401 properties"),
     ];
     for (schema, word) in cases {
         let error = compile(schema).unwrap_err().to_string();
         assert!(error.starts_with("the schema cannot be compiled: ") && error.contains(word), "{error}");
         assert!(!error.contains('\n'), "{error}");
     }
+}
+
+#[test]
+fn a_schema_at_the_limits_can_be_followed() {
+    let properties: Value =
+        (0..400).map(|n| (n.to_string(), json!({"type": "number", "multipleOf": 0.001}))).collect();
+    let structure =
+        Structure { schema: Some(json!({"type": "object", "properties": properties})), ..Default::default() };
+    check(&structure, &[r#"{"0": 1.5, "399": 2}"#], &[]);
 }
 
 #[test]

@@ -28,7 +28,7 @@ pub fn with_tools(form: CallForm, thinking: Thinking) -> Structure {
     }
 }
 
-fn run(model: &Text, ids: &[u32], structure: &Structure, stops: &[&str]) -> Delta {
+pub fn run(model: &Text, ids: &[u32], structure: &Structure, stops: &[&str]) -> Delta {
     let stops = stops.iter().map(|stop| stop.to_string()).collect();
     let (mut decoder, mut whole) =
         (Decoder::new(model.tokenizer().clone(), structure.clone(), stops), Delta::default());

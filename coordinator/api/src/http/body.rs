@@ -55,6 +55,14 @@ impl Fields {
         self.map.get(name).unwrap_or(&Value::Null)
     }
 
+    /// A message's text. Only a message with calls may leave it out, so that a misspelled name is noticed.
+    pub fn content(&mut self) -> Result<String, Error> {
+        if !self.map.contains_key("content") && self.peek("tool_calls").is_null() {
+            return Err(self.invalid("content", "is missing"));
+        }
+        Ok(self.texts("content")?.concat())
+    }
+
     pub fn take<T: DeserializeOwned>(&mut self, name: &str) -> Result<Option<T>, Error> {
         let Some(mut value) = self.map.swap_remove(name) else { return Ok(None) };
         // Languages with one number type write 16 as 16.0.

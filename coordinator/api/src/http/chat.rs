@@ -131,7 +131,7 @@ fn message(message: &mut Fields) -> Result<v1::Message, Error> {
     message.refuse(&[("function_call", "null")])?;
     Ok(v1::Message {
         role: message.choose("role", &roles)?.into(),
-        content: message.texts("content")?.concat(),
+        content: message.content()?,
         reasoning: message.take("reasoning_content")?.or(message.take("reasoning")?).unwrap_or_default(),
         tool_calls: message.list("tool_calls", earlier_call)?,
         tool_call_id: message.take_or_default("tool_call_id")?,

@@ -13,7 +13,7 @@ use std::net::SocketAddr;
 use axum::extract::{ConnectInfo, Request, State};
 use axum::http::{Method, StatusCode, Uri, header};
 use axum::middleware::{self, Next};
-use axum::response::{IntoResponse, Response};
+use axum::response::{Html, IntoResponse, Response};
 use axum::routing::{get, post};
 use axum::serve::ListenerExt;
 use axum::{Json, Router};
@@ -34,7 +34,10 @@ pub async fn serve(listener: TcpListener, front: Front) {
 
 fn routes(front: Front) -> Router {
     Router::new()
-        .route("/status", get(status))
+        .route("/", get(page))
+        .route("/status", get(async |State(front): State<Front>| Json(front.status().await)))
+        .route("/status/experts", get(async |State(front): State<Front>| Json(front.expert_map().await)))
+        .route_layer(middleware::from_fn_with_state(front.clone(), guard_admin))
         .route("/metrics", get(metrics::metrics))
         .route("/v1/models", get(models))
         .route("/v1/models/{*name}", get(model))
@@ -66,18 +69,22 @@ async fn guard(State(front): State<Front>, request: Request, next: Next) -> Resu
     Ok(next.run(request).await)
 }
 
+/// For the routes that stand above its layer.
+async fn guard_admin(State(front): State<Front>, request: Request, next: Next) -> Result<Response, Error> {
+    front.access.check_admin(request.extensions().get().map(|&ConnectInfo::<SocketAddr>(peer)| peer))?;
+    Ok(next.run(request).await)
+}
+
 async fn health(State(front): State<Front>) -> impl IntoResponse {
     let health = front.health();
     let code = if health.is_serving() { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE };
     (code, Json(json!({"status": health})))
 }
 
-async fn status(
-    State(front): State<Front>,
-    ConnectInfo(peer): ConnectInfo<SocketAddr>,
-) -> Result<Response, Error> {
-    front.access.check_admin(Some(peer))?;
-    Ok(Json(front.status().await).into_response())
+async fn page() -> impl IntoResponse {
+    let policy = "default-src 'none'; connect-src 'self'; img-src data:; script-src 'unsafe-inline'; \
+                  style-src 'unsafe-inline'; frame-ancestors 'none'";
+    ([(header::CONTENT_SECURITY_POLICY, policy)], Html(include_str!("page.html")))
 }
 
 async fn models(front: State<Front>) -> Result<Json<Value>, Error> {

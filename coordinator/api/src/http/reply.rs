@@ -75,7 +75,10 @@ impl IntoResponse for Error {
     fn into_response(self) -> Response {
         let mut response = (self.class().http, Json(error_json(&self))).into_response();
         let (name, value) = match response.status() {
-            StatusCode::UNAUTHORIZED => (header::WWW_AUTHENTICATE, "Bearer"),
+            // This makes a browser ask for the key.
+            StatusCode::UNAUTHORIZED => {
+                (header::WWW_AUTHENTICATE, "Basic realm=\"Terrace: the API key is the password\"")
+            }
             StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE => (header::RETRY_AFTER, "1"),
             _ => return response,
         };

@@ -53,9 +53,6 @@ impl Rules {
 
     /// On one line: where white space is free, a model can go on with it for ever.
     fn json(&mut self, mut schema: Value) -> String {
-        if schema == true {
-            schema = json!({});
-        }
         if schema.is_object() {
             schema["x-guidance"] =
                 json!({"whitespace_flexible": false, "item_separator": ", ?", "key_separator": ": ?"});
@@ -86,6 +83,10 @@ impl Rules {
     fn json_call(&mut self, tool: &Tool) -> String {
         let mut parameters = tool.parameters.clone().unwrap_or(json!({"additionalProperties": false}));
         parameters["type"] = "object".into();
+        // A function takes the arguments that it lists, unless it says that it takes others.
+        if parameters.get("properties").is_some() && parameters.get("additionalProperties").is_none() {
+            parameters["additionalProperties"] = false.into();
+        }
         let head = format!(r#"{{"name": {}, "arguments": "#, literal(&tool.name));
         format!(r#"{} {} "}}""#, literal(&head), self.json(parameters))
     }

@@ -1,5 +1,6 @@
 //! Holds an answer to a JSON schema, or to calls of its tools, with llguidance.
 
+mod bounds;
 mod gate;
 mod lark;
 
@@ -40,11 +41,14 @@ impl Grammars {
     }
 
     pub fn compile(&self, structure: &Structure) -> Result<Box<dyn Constraint>, Error> {
+        let tools = structure.tools.iter().flat_map(|tools| &tools.tools);
+        tools.flat_map(|tool| &tool.parameters).chain(&structure.schema).try_for_each(bounds::check)?;
         let compile = || {
             let grammar = TopLevelGrammar::from_lark(lark::grammar(structure, &self.tokenizer));
-            let mut matcher = Matcher::new(self.factory.create_parser(grammar));
-            // A grammar that allows nothing shows at its first mask.
-            matcher.compute_mask_or_eos().map_err(refused)?;
+            let mut matcher = Matcher::new(Ok(self.factory.create_parser(grammar).map_err(refused)?));
+            matcher
+                .compute_mask_or_eos()
+                .map_err(|error| refused(format!("no answer can begin ({error})")))?;
             Ok(matcher)
         };
         let matcher = std::thread::scope(|scope| {

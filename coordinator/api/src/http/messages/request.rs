@@ -63,7 +63,7 @@ fn messages(turn: &mut Fields) -> Result<Vec<v1::Message>, Error> {
     let role = turn
         .choose("role", &[("user", Role::User), ("assistant", Role::Assistant), ("system", Role::System)])?;
     if !turn.peek("content").is_array() {
-        return Ok(vec![v1::Message::new(role, turn.texts("content")?.concat())]);
+        return Ok(vec![v1::Message::new(role, turn.content()?)]);
     }
     let (mut messages, mut own) = (Vec::new(), v1::Message::new(role, ""));
     turn.list("content", |block| {
