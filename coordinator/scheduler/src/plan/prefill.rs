@@ -9,7 +9,7 @@ use crate::pipeline::Part;
 use crate::requests::Requests;
 
 /// While streams wait for it, a chunk is a quarter of a window, but not less than this.
-const SHARED_CHUNK_TOKENS: usize = 256;
+const SHARED_CHUNK_TOKENS: usize = 64;
 
 /// Adds chunks of `prefills` to `parts`. They get equal shares, and what a short one leaves goes to the others.
 pub(super) fn fill(
