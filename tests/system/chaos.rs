@@ -225,7 +225,7 @@ fn two_stages_with_two_windows_in_flight(device: Device) {
 crate::on_each_device!(one_stage_and_a_peer, two_stages_with_two_windows_in_flight);
 
 #[test]
-#[ignore = "takes a minute"]
+#[ignore = "takes minutes"]
 fn two_hundred_faults_on_each_topology() {
     for (topology, seed) in [(Topology::OneStage, 3), (Topology::TwoStages, 4)] {
         chaos(&models::tiny(), varied_requests(), Device::Host, topology, seed, 200);
