@@ -10,8 +10,9 @@ use terrace_simd::{ExpertJob, Input, Kernels, Level, Pool, Threads};
 use crate::store::Store;
 
 pub struct Orders {
-    store: Arc<Store>,
     kernels: Kernels,
+    /// After the kernels, so that it is dropped after their threads have ended.
+    store: Arc<Store>,
     /// Room for a blob for each thread, for experts that are only in the file. Untouched until then.
     scratch: Memory,
 }
@@ -23,9 +24,11 @@ impl Orders {
     }
 
     pub fn new(store: Arc<Store>, level: Level, threads: &Threads) -> Result<Self> {
-        let kernels = Kernels::new(level, threads).context("cannot start the expert pool's threads")?;
+        let mut kernels = Kernels::new(level, threads).context("cannot start the expert pool's threads")?;
+        // SAFETY: we keep the store for longer than the pool.
+        unsafe { kernels.pool().warm_from(store.mapping()) };
         let scratch = Memory::private(Self::scratch_bytes(&store.model, threads));
-        Ok(Self { store, kernels, scratch: scratch.context("cannot map the expert pool's scratch memory")? })
+        Ok(Self { kernels, store, scratch: scratch.context("cannot map the expert pool's scratch memory")? })
     }
 }
 
@@ -68,9 +71,8 @@ impl Help for Orders {
 
     fn expect(&mut self, forecast: &Forecast) {
         if let Some(layer) = self.store.model.spec().layers.get(forecast.layer()) {
-            let layout = &layer.experts.layout;
-            let blobs = forecast.offsets().filter_map(|offset| self.store.address(offset, layout.bytes));
-            self.kernels.expect_experts(layout, blobs);
+            self.kernels
+                .expect_experts(&layer.experts.layout, forecast.offsets().map(|offset| offset as usize));
         }
     }
 

@@ -43,11 +43,8 @@ impl Store {
         Ok(unsafe { self.memory.slice(offset as usize, bytes) })
     }
 
-    /// Where a blob would be, for prefetching. `None` outside the store.
-    pub fn address(&self, offset: u64, bytes: usize) -> Option<*const u8> {
-        self.check(offset, bytes)
-            .ok()
-            .map(|()| self.memory.as_ptr().wrapping_add(offset as usize).cast_const())
+    pub fn mapping(&self) -> *const [u8] {
+        std::ptr::slice_from_raw_parts(self.memory.as_ptr(), self.memory.len())
     }
 
     /// Tiles experts from the file into their places, on every core until the first order arrives.

@@ -9,7 +9,7 @@ use half::f16;
 use half::slice::HalfFloatSliceExt;
 
 use crate::piece::{MOST_HEAD_VALUES, PIECE_TOKENS, Partial, Piece, Softmax, TILE_QUERIES};
-use crate::prefetch::prefetch;
+use crate::prefetch::touch;
 use crate::project::nth_range;
 use crate::shared::{Shared, room};
 use crate::{Kernels, Level, Norm, Rotary};
@@ -271,8 +271,9 @@ impl Reader<'_> {
             visible[index] = (position + 1).saturating_sub(piece * PIECE_TOKENS).min(PIECE_TOKENS);
         }
         // Strips cross the rows, in strides that hardware prefetchers do not follow.
-        prefetch(stored.as_ptr().wrapping_add(stored.len() / 2), stored.len() / 2);
-        prefetch(stored.as_ptr(), stored.len() / 2 / PIECE_TOKENS * visible[visible.len() - 1]);
+        let (values, keys) = stored.split_at(stored.len() / 2);
+        touch(keys);
+        touch(&values[..values.len() / PIECE_TOKENS * visible[visible.len() - 1]]);
         let head_size = heads.size;
         if heads.f16 {
             self.level.run(Piece::<true> { stored, head_size, scale, queries, visible, partial });

@@ -12,7 +12,7 @@ use terrace_scalar::{Block, ExpertLayout, GROUP_VALUES, TILE_ROWS, quantize, swi
 
 use crate::multiply::{BATCH_TOKENS, TileRows, batches, multiply};
 use crate::pool::{Claim, Padded, Phase, Scratch, Seat};
-use crate::prefetch::prefetch;
+use crate::prefetch::touch;
 use crate::project::{most_task_tiles, multiply_into, nth_range};
 use crate::shared::{Shared, room};
 use crate::{Input, Kernels, Level, Weights};
@@ -20,7 +20,8 @@ use crate::{Input, Kernels, Level, Weights};
 const GROUP_TILES: usize = GROUP_VALUES / TILE_ROWS;
 
 /// The most that a thread fetches of its down rows while their input is still being made.
-const WAITING_PREFETCH_BYTES: usize = 128 << 10;
+const WAITING_TOUCH_BYTES: usize = 128 << 10;
+const WAITING_STEP_BYTES: usize = 4 << 10;
 
 /// An expert, and the tokens that were routed to it.
 #[derive(Clone, Copy)]
@@ -49,20 +50,9 @@ struct Share {
 }
 
 impl Share {
-    /// Groups seldom divide evenly. A thread with one fewer has more of the down matrix, so that all read about
-    /// as many bytes.
     fn new(layout: &ExpertLayout, share: usize, threads: usize) -> Self {
-        let (groups, tiles) = (layout.down.cols / GROUP_VALUES, layout.down.tiles());
-        let group_bytes = GROUP_TILES * (layout.gate.tile_bytes() + layout.up.tile_bytes());
-        // In 1 / `threads` of a tile. Held to an even share, it keeps the bounds ascending.
-        let group_worth = (threads * group_bytes / layout.down.tile_bytes()).min(tiles);
-        let first_tile = |share: usize| {
-            (share * tiles * threads + share * groups % threads * group_worth) / (threads * threads)
-        };
-        Self {
-            groups: share * groups / threads..(share + 1) * groups / threads,
-            down_tiles: first_tile(share)..first_tile(share + 1),
-        }
+        let part = |count: usize| share * count / threads..(share + 1) * count / threads;
+        Self { groups: part(layout.down.cols / GROUP_VALUES), down_tiles: part(layout.down.tiles()) }
     }
 
     fn down_tasks(&self, layout: &ExpertLayout) -> usize {
@@ -137,10 +127,10 @@ impl Kernels {
         self.pool.run_shares(&counts, &move |claim, seat| layer.run(claim, seat));
     }
 
-    /// Has the idle threads bring their shares of these blobs into their caches, in order, until the next
-    /// operation. The caller does its part through `Pool::warm_a_little`. No address is ever read.
-    pub fn expect_experts(&mut self, layout: &ExpertLayout, blobs: impl Iterator<Item = *const u8>) {
-        let (blobs, threads): (Vec<_>, _) = (blobs.map(|blob| blob as usize).collect(), self.pool.threads());
+    /// Has the idle threads bring their shares of the blobs at these offsets into their caches, in order,
+    /// until the next operation. See `Pool::warm_from`.
+    pub fn expect_experts(&mut self, layout: &ExpertLayout, offsets: impl Iterator<Item = usize>) {
+        let (blobs, threads): (Vec<_>, _) = (offsets.collect(), self.pool.threads());
         self.pool.warm(&blobs, |share| Share::new(layout, share, threads).bytes(layout));
     }
 }
@@ -176,7 +166,8 @@ impl Layer<'_> {
         let is_ready = || self.made_of(job).iter().all(|made| made.0.load(Ordering::Acquire) == self.number);
         if !is_ready() {
             let bytes = self.matrix(job, 2).tiles(tiles.start..share.down_tiles.end);
-            prefetch(bytes.as_ptr(), bytes.len().min(WAITING_PREFETCH_BYTES));
+            let steps = bytes[..bytes.len().min(WAITING_TOUCH_BYTES)].chunks(WAITING_STEP_BYTES);
+            steps.take_while(|_| !is_ready()).for_each(touch);
             seat.help_until(Phase::First, is_ready);
             assert!(is_ready(), "an expert's hidden values were never made");
         }

@@ -27,11 +27,14 @@ pub struct Load {
     pub tokens: usize,
     /// How long before each order the pool is told its experts. This time is not counted.
     pub notice: Duration,
+    /// Every order names the same experts, so caches hold what fits.
+    pub repeats: bool,
 }
 
 impl Load {
     /// The hardest case: the whole pool on one expert, for one token.
-    pub const ONE_MISS: Self = Self { ty: TensorType::Q4K, experts: 1, tokens: 1, notice: Duration::ZERO };
+    pub const ONE_MISS: Self =
+        Self { ty: TensorType::Q4K, experts: 1, tokens: 1, notice: Duration::ZERO, repeats: false };
 
     /// Experts have the shape of Qwen3-30B-A3B's.
     pub fn layout(self) -> ExpertLayout {
@@ -89,6 +92,8 @@ pub fn expert_rate_under(load: Load, level: Level, threads: &Threads) -> io::Res
     layout.tile(matrices.each_ref().map(Vec::as_slice), &mut blob);
     kernels.pool().pin_caller();
     let region = repeated(kernels.pool(), &blob)?;
+    // SAFETY: the pool is dropped below, before the region.
+    unsafe { kernels.pool().warm_from(&raw const region[..]) };
 
     let (width, mut prepared) = (layout.gate.cols, Prepared::default());
     let values = cases::random_values(load.tokens * width, 2);
@@ -96,19 +101,24 @@ pub fn expert_rate_under(load: Load, level: Level, threads: &Threads) -> io::Res
     let pairs_of = |rank| (0..load.tokens).map(|token| (token * load.experts + rank) as u32).collect();
     let pairs: Vec<Vec<u32>> = (0..load.experts).map(pairs_of).collect();
     let mut rows = vec![0.0; load.experts * values.len()];
-    let mut blobs = region.chunks_exact(layout.bytes).cycle();
+    let mut blobs =
+        region.chunks_exact(layout.bytes).take(if load.repeats { load.experts } else { usize::MAX }).cycle();
     let seconds = median_seconds(|| {
         let jobs: Vec<_> =
             pairs.iter().zip(&mut blobs).map(|(pairs, blob)| ExpertJob { blob, pairs }).collect();
         if !load.notice.is_zero() {
             let told = Instant::now();
-            kernels.expect_experts(&layout, jobs.iter().map(|job| job.blob.as_ptr()));
+            kernels.expect_experts(
+                &layout,
+                jobs.iter().map(|job| job.blob.as_ptr().addr() - region.as_ptr().addr()),
+            );
             while told.elapsed() < load.notice {
                 kernels.pool().warm_a_little();
             }
         }
         timed(|| kernels.experts(&layout, &jobs, (prepared.input(), load.experts), &mut rows))
     });
+    drop(kernels);
     Ok((load.experts * layout.bytes) as f64 / seconds)
 }
 

@@ -110,8 +110,17 @@ impl Pool {
         assert!(!state.panicked.load(Ordering::Relaxed), "a task of the pool panicked");
     }
 
+    /// Names the memory that warming reads. Later calls do nothing.
+    ///
+    /// # Safety
+    /// It stays mapped until the pool is dropped. Others may write it at any time.
+    pub unsafe fn warm_from(&mut self, store: *const [u8]) {
+        let start = store.cast::<u8>().expose_provenance();
+        self.state.store.get_or_init(|| start..start + store.len());
+    }
+
     /// Until the next job, each idle thread brings the `parts` that its share has of each blob into its own
-    /// cache. The addresses are only prefetched, so they need not stay valid.
+    /// cache. Blobs are offsets in the store; what lies outside it is skipped.
     pub(crate) fn warm(&self, blobs: &[usize], parts: impl Fn(usize) -> [Range<usize>; 3]) {
         // Threads without cores of their own have no cache to count on, and no time to spare.
         if !self.state.scarce {

@@ -1,13 +1,16 @@
 //! One thread of the pool: how it claims tasks, takes those of others, and waits.
 
+use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::Arc;
+use std::ptr::{slice_from_raw_parts, with_exposed_provenance};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize, Ordering, fence};
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use bytemuck::{Pod, Zeroable};
 
 use super::warming::{Hint, Warming};
+use crate::prefetch::touch_mapped;
 
 /// A thread stands idle this long before it takes another's tasks, whose weights may be in that one's cache.
 const GRACE: Duration = Duration::from_micros(3);
@@ -100,6 +103,8 @@ impl Desk {
 pub(super) struct State {
     pub desks: Vec<Desk>,
     pub scarce: bool,
+    /// The addresses that warming may read.
+    pub store: OnceLock<Range<usize>>,
     pub has_sleepers: AtomicBool,
     pub panicked: AtomicBool,
     pub closing: AtomicBool,
@@ -172,7 +177,14 @@ impl Seat {
     }
 
     pub(super) fn warm_a_little(&mut self) -> bool {
-        self.warming.advance(&self.state.desks[self.index].hint.0)
+        let Some(store) = self.state.store.get() else { return false };
+        let Some(step) = self.warming.next_step(&self.state.desks[self.index].hint.0) else { return false };
+        let [start, end] = [step.start, step.end].map(|offset| store.start + offset.min(store.len()));
+        // SAFETY: the range was cut to the store, which is mapped by the promise made to `Pool::warm_from`.
+        unsafe {
+            touch_mapped(slice_from_raw_parts(with_exposed_provenance(start), end.saturating_sub(start)))
+        };
+        true
     }
 
     fn has_own_tasks(&self) -> bool {

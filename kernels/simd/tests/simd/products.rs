@@ -100,14 +100,16 @@ pub fn experts_match_the_reference(level: Level) {
 }
 
 #[test]
-fn warming_ends_by_itself_or_with_the_next_job_and_reads_nothing() {
+fn warming_stays_in_the_store_and_ends_by_itself_or_with_the_next_job() {
+    let (layout, store) = (cases::experts()[0].0, [1; 4096]);
     let mut kernels = Kernels::new(Level::best(), &Threads::unpinned(1)).unwrap();
-    let (layout, unmapped) = (cases::experts()[0].0, [0x1000 as *const u8, 0x10_0000 as *const u8]);
-    kernels.expect_experts(&layout, unmapped.into_iter());
+    // SAFETY: the store outlives the pool.
+    unsafe { kernels.pool().warm_from(&store[..]) };
+    kernels.expect_experts(&layout, [0, 1 << 46].into_iter());
     let steps = (0..).take_while(|_| kernels.pool().warm_a_little()).count();
     assert_eq!(steps, 2 * layout.bytes / 2048);
 
-    kernels.expect_experts(&layout, unmapped.into_iter());
+    kernels.expect_experts(&layout, [0].into_iter());
     assert!(kernels.pool().warm_a_little());
     let (blob, mut row) = (random_expert(&layout, 1).1, vec![0.0; layout.gate.cols]);
     let input = prepared(&mut kernels, &row, row.len(), layout.input_formats());

@@ -34,15 +34,13 @@ fn misses_with_and_without_notice() {
         threads().count,
         ram_read_rate(threads().count).unwrap() / 1e9
     );
-    for (experts, notice_micros) in
-        [(1, 0), (2, 0), (4, 0), (1, 20), (1, 35), (1, 300), (2, 35), (2, 300), (4, 300)]
-    {
-        let load = Load { experts, notice: Duration::from_micros(notice_micros), ..Load::ONE_MISS };
-        let rate = rates(load, Level::best()).0;
-        let micros = load.layout().bytes as f64 / rate / 1e3;
-        println!(
-            "{experts} x Q4_K, {notice_micros:>3} µs of notice: {micros:5.1} µs an expert, {rate:5.1} GB/s"
-        );
+    println!("µs an order: with 0, 20, 35 and 300 µs of notice; the same order again");
+    for experts in [1, 2, 4] {
+        let micros = |load: Load| (experts * load.layout().bytes) as f64 / rates(load, Level::best()).0 / 1e3;
+        let load = Load { experts, ..Load::ONE_MISS };
+        let noticed =
+            [0, 20, 35, 300].map(|notice| micros(Load { notice: Duration::from_micros(notice), ..load }));
+        println!("{experts} x Q4_K: {noticed:5.1?} {:5.1}", micros(Load { repeats: true, ..load }));
     }
 }
 
