@@ -1,6 +1,6 @@
 use terrace_model::synthetic::{Architecture, Mix, Synthetic};
 use terrace_proto::worker::Move;
-use terrace_proto::{Help, Job, Order, Place};
+use terrace_proto::{Forecast, Geometry, Help, Job, Mailbox, MemoryFile, Order, Place};
 use terrace_scalar::cases::{assert_same_bits, random_values};
 use terrace_scalar::{Block, expert, quantize};
 
@@ -88,4 +88,77 @@ fn places_that_it_cannot_reach_are_errors() {
         let message = outcome.unwrap_err().to_string();
         assert!(message.contains(words), "{message}");
     }
+}
+
+/// Plays the card from inside the helper's loop, one step at each call, and notes what it is told.
+struct Script<'a> {
+    mailbox: Mailbox<'a>,
+    idle_calls: usize,
+    heard: &'a mut Vec<String>,
+}
+
+impl Script<'_> {
+    fn forecast(&self, layer: u64, offset: u64) {
+        let word = (1 << 16 | layer) << 32 | u64::from(Place::Ram(offset).word());
+        // SAFETY: the address is of the mailbox's first forecast word, and no other thread uses the board.
+        unsafe { (self.mailbox.addresses().forecast as *mut u64).write_volatile(word) };
+    }
+
+    fn order(&self, layer: usize) {
+        // SAFETY: the last order was served before this call.
+        unsafe { self.mailbox.post((1, layer, 1), (&[], &[]), (&[], &[])) };
+    }
+}
+
+impl Help for Script<'_> {
+    fn fill(&mut self, order: Order<'_>) -> Result<u64> {
+        self.heard.push(format!("order {}", order.layer));
+        anyhow::ensure!(order.layer < 3, "the end");
+        Ok(0)
+    }
+
+    fn expect(&mut self, forecast: &Forecast) {
+        self.heard.push(format!(
+            "forecast {} {:?}",
+            forecast.layer(),
+            forecast.offsets().collect::<Vec<_>>()
+        ));
+    }
+
+    fn idle(&mut self) -> bool {
+        self.idle_calls += 1;
+        match self.idle_calls {
+            1 => {
+                self.order(0);
+                self.forecast(1, 1024);
+            }
+            10 => {
+                self.forecast(2, 2048);
+                self.order(2);
+            }
+            20 => self.order(3),
+            _ => {}
+        }
+        true
+    }
+}
+
+#[test]
+fn a_forecast_is_heard_once_unless_its_order_has_come() {
+    let geometry = Geometry {
+        stages: 1,
+        layers: 4,
+        hidden: 32,
+        experts: 1,
+        experts_used: 1,
+        window_tokens: 1,
+        cpu_tokens: 1,
+        ..bytemuck::Zeroable::zeroed()
+    };
+    let bulk = MemoryFile::new("bulk").unwrap();
+    let board = Board::create(geometry, &bulk).unwrap();
+    let (mailbox, mut heard) = (board.mailbox(0, 1, Helper::Cpu), Vec::new());
+    mailbox.open();
+    board.help(Helper::Cpu, false, Script { mailbox, idle_calls: 0, heard: &mut heard }).unwrap_err();
+    assert_eq!(heard, ["order 0", "forecast 1 [1024]", "order 2", "order 3"]);
 }

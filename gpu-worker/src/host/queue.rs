@@ -75,3 +75,31 @@ impl Queue for CopyThread {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_signal_follows_the_copies_before_it() {
+        static LANDED: AtomicU32 = AtomicU32::new(0);
+        const BYTES: usize = 4 << 20;
+        let mut memory = vec![7u8; 3 * BYTES];
+        memory[BYTES..].fill(0);
+        let start = memory.as_mut_ptr() as u64;
+        let mut queue = CopyThread::start().unwrap();
+        for from in [start, start + BYTES as u64] {
+            // SAFETY: the thirds are apart, and we leave them alone until the signal.
+            unsafe { queue.copy(Transfer { to: from + BYTES as u64, from, bytes: BYTES }).unwrap() };
+        }
+        queue.signal_in_stream(&LANDED, 5).unwrap();
+        while LANDED.load(Ordering::Acquire) != 5 {
+            std::thread::yield_now();
+        }
+        assert!(memory.iter().rev().all(|&byte| byte == 7));
+
+        queue.signal_from_host(&LANDED, 6).unwrap();
+        assert!(queue.finish(Duration::from_secs(60)).unwrap());
+        assert_eq!(LANDED.load(Ordering::Relaxed), 6);
+    }
+}
