@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use crate::indexer::first_bits;
 use crate::piece::{MOST_HEAD_VALUES, PIECE_TOKENS, Partial, Piece, Softmax, TILE_QUERIES, Typed};
-use crate::prefetch::prefetch;
+use crate::prefetch::touch;
 use crate::project::nth_range;
 use crate::shared::{Shared, room};
 use crate::{Cell, Choice, Kernels, Level, Norm, Rotary, sigmoid};
@@ -304,8 +304,9 @@ impl Reader<'_> {
             (visible[index], hidden[index]) = self.sight(query, piece);
         }
         // Strips cross the rows, in strides that hardware prefetchers do not follow.
-        prefetch(stored.as_ptr().wrapping_add(stored.len() / 2), stored.len() / 2);
-        prefetch(stored.as_ptr(), stored.len() / 2 / PIECE_TOKENS * visible[visible.len() - 1]);
+        let (values, keys) = stored.split_at(stored.len() / 2);
+        touch(keys);
+        touch(&values[..values.len() / PIECE_TOKENS * visible[visible.len() - 1]]);
         let head_size = heads.size;
         let piece = Piece { stored, head_size, scale, queries, visible, hidden: &hidden, partial };
         match heads.cell {
