@@ -7,12 +7,11 @@ models. The chain goes to OUT.chain. The model measures speed only: its text har
 """
 
 import argparse
-import json
-import re
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from chain import EMBEDDING_SIZE, HEAD_SIZE, drifting_embeddings, write_chain
 from qwen3_30b import EXPERTS, FFN, HEAD, HEADS, HIDDEN, KV_HEADS, finish_file, import_gguf, start_file
 
 VOCAB = 151936
@@ -32,12 +31,6 @@ class Yardstick:
     def noise(self, *shape: int) -> np.ndarray:
         return self.random.standard_normal(shape, np.float32)
 
-    def drift(self, steps: int, keep: float) -> np.ndarray:
-        walk = self.noise(steps, HIDDEN)
-        for step in range(1, steps):
-            walk[step] = keep * walk[step - 1] + (1 - keep**2) ** 0.5 * walk[step]
-        return walk
-
     def add_matrix(self, name: str, *shape: int) -> None:
         data = self.blocks[self.random.integers(SPARE_BLOCKS) :][: np.prod(shape) // 256]
         q4_k = self.gguf.GGMLQuantizationType.Q4_K
@@ -50,15 +43,10 @@ class Yardstick:
         """Each word's embedding has a part of its own, which the head maps to the next word."""
         own = self.noise(len(chain), HIDDEN)
         embedding, head = self.noise(VOCAB, HIDDEN), np.zeros((VOCAB, HIDDEN), np.float32)
-        embedding[chain] = (
-            0.10**0.5 * self.noise(HIDDEN)
-            + 0.40**0.5 * self.drift(len(chain), 0.998)
-            + 0.25**0.5 * self.drift(len(chain), 0.8)
-            + 0.5 * own
-        )
-        head[np.roll(chain, -1)] = 0.02 * own
+        embedding[chain] = drifting_embeddings(self.random, own)
+        head[np.roll(chain, -1)] = HEAD_SIZE * own
         q8_0 = self.gguf.GGMLQuantizationType.Q8_0
-        self.out.add_tensor("token_embd.weight", self.gguf.quantize(50 * embedding, q8_0), raw_dtype=q8_0)
+        self.out.add_tensor("token_embd.weight", self.gguf.quantize(EMBEDDING_SIZE * embedding, q8_0), raw_dtype=q8_0)
         self.out.add_tensor("output.weight", self.gguf.quantize(head, q8_0), raw_dtype=q8_0)
         self.add_norm("output_norm", HIDDEN)
 
@@ -85,8 +73,7 @@ def main() -> None:
     vocabulary = arguments.source / "models/ggml-vocab-qwen2.gguf"
 
     tokens = gguf.GGUFReader(vocabulary).fields["tokenizer.ggml.tokens"].contents()
-    chain = [index for index, token in enumerate(tokens) if re.fullmatch("Ġ[a-z]{3,}", token)]
-    Path(f"{arguments.out}.chain").write_text(json.dumps(chain))
+    chain = write_chain(tokens, arguments.out)
 
     model = Yardstick(gguf, start_file(gguf, arguments.out, arguments.layers, vocabulary))
     model.add_chain(chain)

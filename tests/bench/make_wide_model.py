@@ -10,13 +10,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from made_up import random_blocks, unit_deviation
 from qwen3_30b import EXPERTS, FFN, HEAD, HEADS, HIDDEN, KV_HEADS, finish_file, import_gguf, start_file
 
 VOCABULARY, VOCAB = Path(__file__).parent.parent / "data/qwen3moe.gguf", 512
 # Each layer's type for V and the down matrices.
 FINER_TYPES = ["Q6_K", "Q4_K", "Q5_K"]
-# Where a block's f16 scales are, and their ratios. A minimum is set so that it centres the weights.
-SCALES = {"Q4_K": (0, [1.0, 7.5]), "Q5_K": (0, [1.0, 15.5]), "Q6_K": (208, [1.0])}
 
 
 class WideModel:
@@ -24,20 +23,10 @@ class WideModel:
         self.gguf, self.out = gguf, out
         self.random = np.random.default_rng(1)
 
-    def blocks(self, type_name: str, count: int, scale: float) -> np.ndarray:
-        """Random but for their scales, which vary in size and sign."""
-        block_bytes = self.gguf.GGML_QUANT_SIZES[self.gguf.GGMLQuantizationType[type_name]][1]
-        blocks = self.random.integers(0, 256, (count, block_bytes), dtype=np.uint8)
-        scales = scale * self.random.uniform(0.5, 1.5, count) * self.random.choice([-1, 1], count)
-        at, ratios = SCALES[type_name]
-        blocks[:, at : at + 2 * len(ratios)] = np.outer(scales, ratios).astype(np.float16).view(np.uint8)
-        return blocks
-
     def add_matrix(self, name: str, type_name: str, *shape: int, gain: float = 1.0) -> None:
         kind = self.gguf.GGMLQuantizationType[type_name]
-        # Rounded, so that the order of a sum cannot change the file.
-        unit_deviation = round(float(self.gguf.dequantize(self.blocks(type_name, 256, 1.0), kind).std(dtype=float)))
-        blocks = self.blocks(type_name, int(np.prod(shape)) // 256, gain / shape[-1] ** 0.5 / unit_deviation)
+        scale = gain / shape[-1] ** 0.5 / unit_deviation(self.gguf, self.random, type_name)
+        blocks = random_blocks(self.gguf, self.random, type_name, int(np.prod(shape)) // 256, scale)
         self.out.add_tensor(f"{name}.weight", blocks.reshape(*shape[:-1], -1), raw_dtype=kind)
 
     def add_floats(self, name: str, mean: float, deviation: float, *shape: int) -> None:

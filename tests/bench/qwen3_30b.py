@@ -15,12 +15,16 @@ def import_gguf(source: Path) -> Any:
     return gguf
 
 
-def start_file(gguf: Any, path: Path, layers: int, vocabulary: Path) -> Any:
-    """A writer with all the metadata, and the tokenizer of the GGUF file `vocabulary`."""
-    out = gguf.GGUFWriter(path, "qwen3moe")
+def copy_tokenizer(gguf: Any, out: Any, vocabulary: Path) -> None:
     for key, field in gguf.GGUFReader(vocabulary).fields.items():
         if key.startswith("tokenizer."):
             out.add_key_value(key, field.contents(), *field.types[:2])
+
+
+def start_file(gguf: Any, path: Path, layers: int, vocabulary: Path) -> Any:
+    """A writer with all the metadata, and the tokenizer of the GGUF file `vocabulary`."""
+    out = gguf.GGUFWriter(path, "qwen3moe")
+    copy_tokenizer(gguf, out, vocabulary)
     out.add_block_count(layers)
     out.add_context_length(32768)
     out.add_embedding_length(HIDDEN)

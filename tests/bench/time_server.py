@@ -1,8 +1,8 @@
 #!/usr/bin/env python3
 """Time any OpenAI-compatible server that serves the yardstick model, from the client's side.
 
-Sends one warm-up and three timed greedy requests, each from a fresh part of the chain, and prints the medians. It fails
-if an answer leaves the chain.
+Sends one warm-up and then the timed greedy requests, each from a fresh part of the chain, and prints the medians.
+It fails if an answer leaves the chain.
 """
 
 import argparse
@@ -14,7 +14,10 @@ from pathlib import Path
 
 from client import post_completion
 
-RUNS, TOKENS_BETWEEN_RUNS = 4, 3000
+TOKENS_BETWEEN_RUNS = 3000
+# A prompt takes at most this much of the chain. A longer one starts with the chain's last words, backwards, which are
+# of no use to prompt lookup.
+CHAIN_TOKENS, FILLER_WORDS = 8192, 4096
 
 
 def complete(url: str, prompt: list[int], new_tokens: int) -> tuple[str, float, float]:
@@ -32,9 +35,12 @@ def complete(url: str, prompt: list[int], new_tokens: int) -> tuple[str, float, 
 
 def time_run(url: str, chain: list[int], prompt_tokens: int, new_tokens: int) -> tuple[float, float]:
     """Tokens a second in prefill and in decode, from the start of `chain`."""
-    text, first, last = complete(url, chain[:prompt_tokens], new_tokens)
+    walked = min(prompt_tokens, CHAIN_TOKENS)
+    # Its start differs from run to run, or a prefix cache would skip it.
+    filler = [chain[-1 - (len(chain) + index) % FILLER_WORDS] for index in range(prompt_tokens - walked)]
+    text, first, last = complete(url, filler + chain[:walked], new_tokens)
     words = text.split()
-    final_word = complete(url, [chain[prompt_tokens + new_tokens - 2]], 1)[0].strip()
+    final_word = complete(url, [chain[walked + new_tokens - 2]], 1)[0].strip()
     if len(set(words)) != new_tokens or words[-1] != final_word:
         sys.exit(f"the answer left the chain: {text[:200]!r}")
     return prompt_tokens / first, (new_tokens - 1) / (last - first)
@@ -43,15 +49,17 @@ def time_run(url: str, chain: list[int], prompt_tokens: int, new_tokens: int) ->
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("url")
-    parser.add_argument("model", help="the file that make_model.py wrote")
+    parser.add_argument("model", help="the file that make_model.py or make_hybrid_model.py wrote")
     parser.add_argument("prompt_tokens", type=int, nargs="?", default=2048)
     parser.add_argument("new_tokens", type=int, nargs="?", default=512)
+    parser.add_argument("--runs", type=int, choices=[1, 2, 3], default=3)
     arguments = parser.parse_args()
     chain = json.loads(Path(f"{arguments.model}.chain").read_text())
 
-    sizes = arguments.prompt_tokens, arguments.new_tokens
-    runs = [time_run(arguments.url, chain[run * TOKENS_BETWEEN_RUNS :], *sizes) for run in range(RUNS)]
-    prefill, decode = zip(*runs[1:], strict=True)
+    time_run(arguments.url, chain, min(arguments.prompt_tokens, CHAIN_TOKENS), arguments.new_tokens)
+    starts = [(1 + run) * TOKENS_BETWEEN_RUNS for run in range(arguments.runs)]
+    runs = [time_run(arguments.url, chain[start:], arguments.prompt_tokens, arguments.new_tokens) for start in starts]
+    prefill, decode = zip(*runs, strict=True)
     print(
         f"prefill {statistics.median(prefill):.0f} tok/s, decode {statistics.median(decode):.1f} tok/s"
         f" ({min(decode):.1f}-{max(decode):.1f})"

@@ -7,6 +7,7 @@ import string
 import sys
 import tempfile
 from collections.abc import Callable
+from copy import deepcopy
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -14,63 +15,48 @@ from unittest.mock import patch
 
 import torch
 import transformers
+from safetensors.torch import save_file
+from shapes import CHECKPOINTS, COMMON, END_OF_TEXT, END_OF_TURN, REFERENCES, VOCAB
 from tokenizers.pre_tokenizers import ByteLevel
 from torch import Tensor
+from transformers.modeling_layers import MtpModel
 
-PROMPT_TOKENS, STEPS, TOP, VOCAB = 300, 32, 5, 512
+PROMPT_TOKENS, STEPS, TOP = 300, 32, 5
 SPECIALS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
-END_OF_TEXT, END_OF_TURN = VOCAB - 3, VOCAB - 1
-# Rounding must not be able to change a token or an expert.
-LEAST_TOKEN_GAP, LEAST_EXPERT_GAP = 0.03, 5e-5
+# Rounding must not be able to change a token, an expert or an indexer's blocks.
+LEAST_TOKEN_GAP, LEAST_CHOICE_GAP = 0.03, 5e-5
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
-COMMON: dict[str, Any] = {
-    "vocab_size": VOCAB,
-    "eos_token_id": END_OF_TEXT,
-    "bos_token_id": END_OF_TEXT,
-    "rope_parameters": {"rope_type": "default", "rope_theta": 50000.0},
-    "max_position_embeddings": 4096,
-    "hidden_size": 128,
-    "num_hidden_layers": 3,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
+PRE_TOKENIZERS = {"granitemoe": "refact", "qwen3moe": "qwen2", "qwen35moe": "qwen35", "qwen4exp": "qwen35"}
+# A matrix's deviation is its gain over the root of its columns. Large embeddings and a small DeltaNet output keep
+# rounding errors from growing.
+GAINS = {
+    "embed_tokens": 12.0,
+    "out_proj": 0.5,
+    "lm_head": 3.0,
+    "ngram_embedding": 5.0,
+    "mlp.gate.": 1.5,
+    "input_mix_weight": 3.0,
+    "block_inject": 4.0,
+    "moe.router": 2.5,
+    "moe.experts.down": 3.0,
 }
-CONFIGS: dict[str, dict[str, Any]] = {
-    "granitemoe": {
-        "model_type": "granitemoe",
-        "num_local_experts": 12,
-        "num_experts_per_tok": 3,
-        "intermediate_size": 64,
-        "tie_word_embeddings": True,
-        "embedding_multiplier": 2.0,
-        "residual_multiplier": 0.7,
-        "attention_multiplier": 0.35,
-        "logits_scaling": 1.5,
-    },
-    "qwen3moe": {
-        "model_type": "qwen3_moe",
-        "head_dim": 64,
-        "num_experts": 12,
-        "num_experts_per_tok": 4,
-        "moe_intermediate_size": 64,
-        "norm_topk_prob": True,
-    },
+# What Qwen's checkpoints call the parts of transformers' draft layer.
+DRAFT_NAMES = {
+    "mtp_block": "layers.0",
+    "enorm": "pre_fc_norm_embedding",
+    "hnorm": "pre_fc_norm_hidden",
+    "eh_proj": "fc",
+    "e_proj": "fc_embedding",
+    "h_proj": "fc_hidden",
+    "post_norm": "norm",
 }
-PRE_TOKENIZERS = {"granitemoe": "refact", "qwen3moe": "qwen2"}
-# The checkpoints test conversion alone, so they are as small as shapes allow.
-SMALLEST = {"hidden_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2, "num_experts_per_tok": 2}
-SMALLEST_OF = {
-    "granitemoe": {"num_local_experts": 3, "intermediate_size": 32},
-    "qwen3moe": {"num_experts": 3, "moe_intermediate_size": 32, "head_dim": 32, "num_key_value_heads": 1},
-}
-# A matrix's deviation is its gain over the root of its columns. Large embeddings keep rounding errors from growing.
-GAINS = {"embed_tokens": 12.0, "lm_head": 3.0, "mlp.gate.": 1.5, "moe.router": 2.5, "moe.experts.down": 3.0}
 
 
-class ExpertGap(torch.overrides.TorchFunctionMode):
-    """Records how near any router's choice comes to a tie."""
+class ChoiceGap(torch.overrides.TorchFunctionMode):
+    """Records how near any router's or indexer's choice comes to a tie."""
 
     smallest = float("inf")
 
@@ -80,7 +66,8 @@ class ExpertGap(torch.overrides.TorchFunctionMode):
         result = func(*args, **(kwargs or {}))
         if func in (torch.topk, Tensor.topk) and (used := result[0].shape[-1]) < args[0].shape[-1]:
             kept, lost = args[0].sort(descending=True).values[..., used - 1 : used + 1].unbind(-1)
-            self.smallest = min(self.smallest, ((kept - lost) / (kept.abs() + 1e-9)).min().item())
+            gaps = ((kept - lost) / (kept.abs() + 1e-9)).where(lost.isfinite(), torch.inf)
+            self.smallest = min(self.smallest, gaps.min().item())
         return result
 
 
@@ -102,46 +89,81 @@ def make_tokenizer() -> Any:
     )
 
 
-def make_model(fields: dict[str, Any], printable: Tensor) -> Any:
-    config = transformers.AutoConfig.for_model(**fields)
-    model = transformers.AutoModelForCausalLM.from_config(
-        config, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
-    )
-    for name, weight in model.named_parameters():
-        if weight.ndim == 1:
+def randomize(module: torch.nn.Module) -> None:
+    for name, weight in module.named_parameters():
+        if name.endswith("A_log"):
+            # Memories from about one token to hundreds.
+            weight.uniform_(-5.0, 0.0)
+        elif name.endswith("bias"):
+            weight.normal_()
+        elif weight.ndim == 1:
             # A larger norm on Q sharpens attention.
             weight += 0.3 * torch.randn_like(weight) + ("q_norm" in name)
         else:
             gain = next((gain for part, gain in GAINS.items() if part in name), 1.0)
             weight.normal_(std=gain / weight.shape[-1] ** 0.5)
+
+
+def make_model(fields: dict[str, Any], printable: Tensor) -> tuple[Any, Any]:
+    """The model, and its draft head or None."""
+    config = transformers.AutoConfig.for_model(**deepcopy(fields))
+    model = transformers.AutoModelForCausalLM.from_config(
+        config, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
+    )
+    draft = MtpModel(model, 1).eval() if "num_mtp_layers" in fields else None
+    randomize(model)
+    if draft:
+        randomize(draft.layers)
+        # Its norms multiply by 1 + w, yet start with w = 1.
+        for weight in draft.layers.parameters():
+            weight -= float(weight.ndim == 1)
     model.lm_head.weight[~printable] *= 0.25
     if config.tie_word_embeddings:
         # Otherwise every token would predict itself.
         model.lm_head.weight /= 3
         model.model.norm.weight *= torch.randn(config.hidden_size).sign()
-    return model.eval()
+    return model.eval(), draft
 
 
-def make_answers(model: Any, printable: Tensor) -> dict[str, Any]:
+def last_logprobs(model: Any, draft: Any, ids: Tensor) -> dict[str, Any]:
+    """At the last positions, from one pass with no cache: the model's, and its draft head's."""
+    hidden: list[Tensor] = []
+    has_streams = hasattr(model.model, "hyper_connection_mixer")
+    draft_input = model.model.layers[-1] if has_streams else model.model.norm
+    with draft_input.register_forward_hook(lambda _module, _inputs, output: hidden.append(output)):
+        logits = {"top": model(ids[:, :-1], use_cache=False).logits}
+    if draft:
+        positions = torch.arange(1, ids.shape[1]).view(1, 1, -1)
+        logits["mtp_top"] = model.lm_head(draft.forward_layer(0, hidden[0], positions, None, input_ids=ids[:, 1:]))
+    return {key: rows[0, -STEPS:].log_softmax(-1) for key, rows in logits.items()}
+
+
+def as_rows(best: Any) -> list[dict[str, Any]]:
+    rows = zip(best.indices.tolist(), best.values.tolist(), strict=True)
+    return [{"ids": ids, "logprobs": [round(value, 6) for value in values]} for ids, values in rows]
+
+
+def make_answers(model: Any, draft: Any, printable: Tensor) -> dict[str, Any]:
     """Draws prompts until the greedy answer is printable and varied, and nothing hangs on a near tie."""
     for _ in range(300):
         prompt = torch.randint(END_OF_TEXT, (1, PROMPT_TOKENS))
+        # Only the second of these cuts n-grams.
         prompt[0, -12], prompt[0, -6] = END_OF_TURN, END_OF_TEXT
         mask = torch.ones_like(prompt)
         ids = model.generate(
             prompt, attention_mask=mask, do_sample=False, max_new_tokens=STEPS, pad_token_id=END_OF_TEXT
         )
         tokens = ids[0, PROMPT_TOKENS:]
-        with ExpertGap() as gap:
-            logits = model(ids[:, :-1], use_cache=False).logits
-        best, best_ids = logits[0, -STEPS:].log_softmax(-1).topk(TOP)
-        clear = gap.smallest >= LEAST_EXPERT_GAP and (best[:, 0] - best[:, 1]).min() >= LEAST_TOKEN_GAP
+        with ChoiceGap() as gap:
+            logprobs = last_logprobs(model, draft, ids)
+        tops = {key: rows.topk(TOP) for key, rows in logprobs.items()}
+        best, best_ids = tops["top"]
+        clear = gap.smallest >= LEAST_CHOICE_GAP and (best[:, 0] - best[:, 1]).min() >= LEAST_TOKEN_GAP
         varied = len(set(pairwise(tokens.tolist()))) == STEPS - 1
         if clear and varied and printable[tokens].all():
             assert best_ids[:, 0].equal(tokens), "transformers' cached and uncached passes differ"
-            rows = zip(best_ids.tolist(), best.tolist(), strict=True)
-            top = [{"ids": row, "logprobs": [round(value, 6) for value in values]} for row, values in rows]
-            return {"prompt": prompt[0].tolist(), "tokens": tokens.tolist(), "top": top}
+            rows = {key: as_rows(top) for key, top in tops.items()}
+            return {"prompt": prompt[0].tolist(), "tokens": tokens.tolist(), **rows}
     raise SystemExit("every prompt loops or meets a near tie: try another seed")
 
 
@@ -150,7 +172,15 @@ def save(model: Any, folder: Path, **options: Any) -> None:
     make_tokenizer().save_pretrained(folder)
 
 
-def convert(model: Any, architecture: str, file_type: str, path: Path) -> None:
+def save_draft(draft: Any, folder: Path) -> None:
+    tensors = {}
+    for key, weight in draft.layers[0].state_dict().items():
+        part, rest = key.split(".", 1)
+        tensors[f"mtp.{DRAFT_NAMES.get(part, part)}.{rest}"] = weight
+    save_file(tensors, folder / "model-mtp.safetensors")
+
+
+def convert(model: Any, draft: Any, architecture: str, file_type: str, path: Path) -> None:
     import conversion
     import gguf
 
@@ -159,31 +189,40 @@ def convert(model: Any, architecture: str, file_type: str, path: Path) -> None:
     named = patch.object(converter, "get_vocab_base_pre", return_value=PRE_TOKENIZERS[architecture])
     with tempfile.TemporaryDirectory() as scratch, named:
         save(model, folder := Path(scratch, "tiny"))
-        converter(folder, gguf.LlamaFileType[file_type], path, model_name=f"tiny-{architecture}").write()
+        if draft:
+            save_draft(draft, folder)
+        # It gives an indexer only to layers that have the name that transformers replaces on loading.
+        config = json.loads((folder / "config.json").read_text().replace("indexed_attention", "full_attention"))
+        fields = converter.load_hparams(folder, False) | config
+        converter(
+            folder, gguf.LlamaFileType[file_type], path, hparams=fields, model_name=f"tiny-{architecture}"
+        ).write()
 
 
-def write_reference(architecture: str, seed: int, printable: Tensor, out: Path) -> None:
+def write_reference(name: str, seed: int, printable: Tensor, out: Path) -> None:
     torch.manual_seed(seed)
-    model = make_model(COMMON | CONFIGS[architecture], printable)
-    answers = make_answers(model, printable)
+    architecture = name.split("-")[0]
+    model, draft = make_model(COMMON | REFERENCES[name], printable)
+    answers = make_answers(model, draft, printable)
     about = {"arch": architecture, "seed": seed, "transformers": transformers.__version__}
     text = make_tokenizer().decode(answers["tokens"])
-    (out / f"{architecture}.json").write_text(json.dumps(about | {"text": text} | answers) + "\n")
-    convert(model, architecture, "ALL_F32", out / f"{architecture}.gguf")
+    (out / f"{name}.json").write_text(json.dumps(about | {"text": text} | answers) + "\n")
+    convert(model, draft, architecture, "ALL_F32", out / f"{name}.gguf")
 
 
 def write_checkpoints(architecture: str, seed: int, printable: Tensor, out: Path) -> None:
     torch.manual_seed(seed)
-    fields = COMMON | CONFIGS[architecture] | SMALLEST | SMALLEST_OF[architecture]
-    model = make_model(fields, printable).to(torch.bfloat16)
+    fields = COMMON | REFERENCES[architecture] | CHECKPOINTS[architecture]
+    model = make_model(fields, printable)[0].to(torch.bfloat16)
     save(model, out / f"{architecture}-published", max_shard_size="100KB")
     save(model, out / f"{architecture}-fused", save_original_format=False)
-    convert(model, architecture, "MOSTLY_Q8_0", out / f"{architecture}-Q8_0.gguf")
+    convert(model, None, architecture, "MOSTLY_Q8_0", out / f"{architecture}-Q8_0.gguf")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("source", type=Path, help="llama.cpp's source")
+    parser.add_argument("--only", nargs="+", choices=REFERENCES, default=list(REFERENCES))
     parser.add_argument("--out", type=Path, default=Path(__file__).parent)
     parser.add_argument("--seed", type=int, default=1)
     arguments = parser.parse_args()
@@ -195,9 +234,10 @@ def main() -> None:
     texts = [tokenizer.decode([token], skip_special_tokens=True) for token in range(VOCAB)]
     printable = torch.tensor([text != "" and text.isascii() and text.isprintable() for text in texts])
     arguments.out.mkdir(parents=True, exist_ok=True)
-    for architecture in CONFIGS:
-        write_reference(architecture, arguments.seed, printable, arguments.out)
-        write_checkpoints(architecture, arguments.seed, printable, arguments.out / "checkpoints")
+    for name in arguments.only:
+        write_reference(name, arguments.seed, printable, arguments.out)
+        if name in CHECKPOINTS:
+            write_checkpoints(name, arguments.seed, printable, arguments.out / "checkpoints")
 
 
 if __name__ == "__main__":

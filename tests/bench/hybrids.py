@@ -1,0 +1,197 @@
+"""The shapes and tensor types of Qwen3.6-35B-A3B and Qwen3.8-Flash-Next, and their layers with made-up weights."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from made_up import MadeUpFile
+
+KV_HEADS, HEAD, ROTARY, INTERVAL = 2, 256, 64, 4
+KEY_HEADS, SMALL_HEAD, TAPS = 16, 128, 4
+STREAMS, RANK, INDEXER_HEADS, BLOCK_TOKENS = 4, 320, 4, 4
+NGRAM_LAYER, NGRAM_HEADS = 1, 16
+
+
+@dataclass(frozen=True)
+class Shape:
+    architecture: str
+    layers: int
+    hidden: int
+    heads: int
+    value_heads: int
+    experts: int
+    used: int
+    ffn: int
+    trunk_type: str
+    # Layers take these by turns.
+    gate_types: tuple[str, ...]
+    down_types: tuple[str, ...]
+    indexer_tokens: int = 2048
+    # For each head. The real table has 20 million.
+    ngram_rows: int = 1_000_000
+
+    @property
+    def has_streams(self) -> bool:
+        return self.architecture == "qwen4exp"
+
+
+FLASH_GATES = ("IQ3_S", "IQ2_S", "IQ2_XXS", "IQ3_XXS", "IQ2_XS")
+FLASH_DOWNS = ("Q2_0", "IQ4_NL", "Q2_0", "IQ4_NL", "Q2_0")
+SHAPES = {
+    "qwen3.6": Shape("qwen35moe", 40, 2048, 16, 32, 256, 8, 512, "Q8_0", ("Q4_K",), ("Q5_K",)),
+    "flash-next": Shape("qwen4exp", 48, 2560, 24, 48, 512, 10, 640, "Q6_K", FLASH_GATES, FLASH_DOWNS),
+}
+
+
+class Hybrid:
+    """With `lively`, norms vary and gates swing widely, so that every tensor moves the logits."""
+
+    def __init__(self, file: MadeUpFile, shape: Shape, lively: bool) -> None:
+        self.file, self.shape, self.lively = file, shape, lively
+        self.width = STREAMS * shape.hidden
+
+    def is_recurrent(self, layer: int) -> bool:
+        return layer < self.shape.layers and (layer + 1) % INTERVAL != 0
+
+    def add_keys(self, keys: dict[str, Any], item_type: str = "INT32") -> None:
+        types = self.file.gguf.GGUFValueType
+        for key, value in keys.items():
+            kinds = {int: [types.UINT32], float: [types.FLOAT32], list: [types.ARRAY, types[item_type]]}[type(value)]
+            self.file.header.add_key_value(f"{self.shape.architecture}.{key}", value, *kinds)
+
+    def add_metadata(self, draft_layers: int) -> None:
+        shape, blocks = self.shape, self.shape.layers + draft_layers
+        self.add_keys(
+            {
+                "block_count": blocks,
+                "nextn_predict_layers": draft_layers,
+                "context_length": 262144,
+                "embedding_length": shape.hidden,
+                "expert_count": shape.experts,
+                "expert_used_count": shape.used,
+                "expert_feed_forward_length": shape.ffn,
+                "expert_shared_feed_forward_length": shape.ffn,
+                "full_attention_interval": INTERVAL,
+                "attention.head_count": shape.heads,
+                "attention.head_count_kv": KV_HEADS,
+                "attention.key_length": HEAD,
+                "attention.value_length": HEAD,
+                "attention.layer_norm_rms_epsilon": 1e-6,
+                "rope.freq_base": 1e7,
+                "rope.dimension_count": ROTARY,
+                "rope.dimension_sections": [11, 11, 10, 0],
+                "ssm.conv_kernel": TAPS,
+                "ssm.state_size": SMALL_HEAD,
+                "ssm.group_count": KEY_HEADS,
+                "ssm.time_step_rank": shape.value_heads,
+                "ssm.inner_size": shape.value_heads * SMALL_HEAD,
+            }
+        )
+        if shape.has_streams:
+            self.add_keys(
+                {
+                    "hyper_connection.count": STREAMS,
+                    "hyper_connection.low_rank": RANK,
+                    "attention.indexer.head_count": INDEXER_HEADS,
+                    "attention.indexer.key_length": SMALL_HEAD,
+                    "attention.indexer.top_k": shape.indexer_tokens,
+                    "attention.compress_ratios": [BLOCK_TOKENS * (not self.is_recurrent(n)) for n in range(blocks)],
+                }
+            )
+
+    def add_matrix(self, name: str, *dims: int, type_name: str = "", gain: float = 1.0) -> None:
+        """It keeps the size of its input, times `gain` in a lively model."""
+        type_name = type_name or (self.shape.trunk_type if dims[-1] % 256 == 0 else "Q8_0")
+        self.file.add_random(f"{name}.weight", type_name, dims, (gain if self.lively else 1.0) / dims[-1] ** 0.5)
+
+    def add_floats(self, name: str, mean: float, deviation: float, *dims: int) -> None:
+        self.file.add_values(name, mean + deviation * self.file.random.standard_normal(dims, np.float32))
+
+    def add_norm(self, name: str, size: int, mean: float = 1.0) -> None:
+        self.add_floats(f"{name}.weight", mean, 0.2 * self.lively, size)
+
+    def add_reader(self, norm: str, hyper: str, gain: float = 1.0, injects: bool = True) -> None:
+        """What a block reads the residual with: a norm, or a hyper-connection, whose gates halve it."""
+        if not self.shape.has_streams:
+            self.add_norm(norm, self.shape.hidden, gain)
+            return
+        self.add_norm(f"{hyper}_norm", self.width, 2.0 * gain)
+        self.add_matrix(f"{hyper}_up", self.width, RANK, gain=2.0)
+        down, rows = ("down_inject", RANK + STREAMS) if injects else ("down", RANK)
+        self.add_matrix(f"{hyper}_{down}", rows, self.width, gain=2.0)
+
+    def add_layer(self, layer: int) -> None:
+        prefix = f"blk.{layer}."
+        if self.shape.has_streams and layer == NGRAM_LAYER:
+            self.add_ngrams(prefix)
+        self.add_reader(prefix + "attn_norm", prefix + "hc_attn")
+        (self.add_delta_net if self.is_recurrent(layer) else self.add_attention)(prefix)
+        self.add_reader(prefix + "post_attention_norm", prefix + "hc_ffn")
+        self.add_experts(prefix, layer)
+
+    def add_delta_net(self, prefix: str) -> None:
+        hidden, heads = self.shape.hidden, self.shape.value_heads
+        channels, values = (2 * KEY_HEADS + heads) * SMALL_HEAD, heads * SMALL_HEAD
+        # As llama.cpp's converter writes each architecture.
+        if self.shape.has_streams:
+            inputs = {"attn_qkv_gate": channels + values, "ssm_beta_alpha": 2 * heads}
+        else:
+            inputs = {"attn_qkv": channels, "attn_gate": values, "ssm_beta": heads, "ssm_alpha": heads}
+        for name, rows in inputs.items():
+            self.add_matrix(prefix + name, rows, hidden)
+        self.add_floats(prefix + "ssm_conv1d.weight", 0.0, TAPS**-0.5, channels, TAPS)
+        # Memories from about one token to hundreds.
+        self.file.add_values(prefix + "ssm_a", -np.geomspace(0.007, 1.0, heads).round(4))
+        self.add_floats(prefix + "ssm_dt.bias", 0.0, 1.0, heads)
+        self.add_norm(prefix + "ssm_norm", SMALL_HEAD)
+        self.add_matrix(prefix + "ssm_out", hidden, values)
+
+    def add_attention(self, prefix: str) -> None:
+        hidden, heads = self.shape.hidden, self.shape.heads
+        self.add_matrix(prefix + "attn_q", 2 * heads * HEAD, hidden)
+        self.add_matrix(prefix + "attn_k", KV_HEADS * HEAD, hidden)
+        self.add_matrix(prefix + "attn_v", KV_HEADS * HEAD, hidden)
+        self.add_norm(prefix + "attn_q_norm", HEAD, 1.0 + self.lively)
+        self.add_norm(prefix + "attn_k_norm", HEAD)
+        self.add_matrix(prefix + "attn_output", hidden, heads * HEAD, gain=2.0)
+        if self.shape.has_streams:
+            for part, rows in (("q", INDEXER_HEADS * SMALL_HEAD), ("k", SMALL_HEAD)):
+                self.add_matrix(f"{prefix}indexer.{part}_proj", rows, hidden)
+                self.add_norm(f"{prefix}indexer.{part}_norm", SMALL_HEAD)
+
+    def add_experts(self, prefix: str, layer: int) -> None:
+        shape, hidden, ffn = self.shape, self.shape.hidden, self.shape.ffn
+        gate, down = (types[layer % len(types)] for types in (shape.gate_types, shape.down_types))
+        router = 2.0 / hidden**0.5 if self.lively else 0.02
+        self.add_floats(prefix + "ffn_gate_inp.weight", 0.0, router, shape.experts, hidden)
+        self.add_floats(prefix + "ffn_gate_inp_shexp.weight", 0.0, hidden**-0.5, hidden)
+        for part in ("gate", "up"):
+            self.add_matrix(f"{prefix}ffn_{part}_exps", shape.experts, ffn, hidden, type_name=gate)
+            self.add_matrix(f"{prefix}ffn_{part}_shexp", ffn, hidden)
+        self.add_matrix(prefix + "ffn_down_exps", shape.experts, hidden, ffn, type_name=down, gain=2.0)
+        self.add_matrix(prefix + "ffn_down_shexp", hidden, ffn)
+
+    def add_ngrams(self, prefix: str) -> None:
+        hidden, sizes = self.shape.hidden, [self.shape.ngram_rows + 2 * head + 1 for head in range(NGRAM_HEADS)]
+        self.add_keys(
+            {
+                "ple.layers": [NGRAM_LAYER],
+                "ple.ngram_size": 3,
+                "ple.heads_per_ngram": NGRAM_HEADS // 2,
+                "ple.conv_kernel": TAPS,
+                "ple.eos_token_id": 0,
+                "embedding_length_per_layer_input": hidden // NGRAM_HEADS,
+            }
+        )
+        hashes = {
+            "ple.layer_multipliers": (self.file.random.integers(1 << 43, 1 << 45, 3) | 1).tolist(),
+            "ple.head_offsets": [sum(sizes[:head]) for head in range(NGRAM_HEADS)],
+            "ple.head_vocab_sizes": sizes,
+        }
+        self.add_keys(hashes, "UINT64")
+        self.file.add_random("per_layer_token_embd.weight", "IQ4_NL", (sum(sizes), hidden // NGRAM_HEADS), 1.0)
+        self.add_matrix(prefix + "ple_key", self.width, hidden)
+        self.add_matrix(prefix + "ple_value", hidden, hidden)
+        for part in ("key", "query", "conv"):
+            self.add_norm(f"{prefix}ple_norm_{part}", self.width)
+        self.add_floats(prefix + "ple_conv1d.weight", 0.0, TAPS**-0.5, self.width, TAPS)

@@ -1,0 +1,90 @@
+"""Random quantized weights, and a GGUF file that is filled with them at the speed of the disk."""
+
+import math
+import os
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+
+# Where a block's f16 scales are, and their ratios, unless it starts with its only one. A minimum centres the weights.
+SCALES = {"Q4_K": (0, [1.0, 7.5]), "Q5_K": (0, [1.0, 15.5]), "Q6_K": (208, [1.0])}
+POOL_BYTES = 8 << 20
+WRITERS = 8
+
+# Gives a tensor's bytes, piece by piece.
+Source = Callable[[], Iterator[np.ndarray]]
+
+
+def random_blocks(gguf: Any, random: np.random.Generator, type_name: str, count: int, scale: float) -> np.ndarray:
+    """Random but for their scales, which vary in size and sign."""
+    block_bytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[type_name]][1]
+    blocks = random.integers(0, 256, (count, block_bytes), dtype=np.uint8)
+    scales = scale * random.uniform(0.5, 1.5, count) * random.choice([-1, 1], count)
+    at, ratios = SCALES.get(type_name, (0, [1.0]))
+    blocks[:, at : at + 2 * len(ratios)] = np.outer(scales, ratios).astype(np.float16).view(np.uint8)
+    return blocks
+
+
+def unit_deviation(gguf: Any, random: np.random.Generator, type_name: str) -> int:
+    """Of blocks with a scale near 1. It is rounded, so that the order of a sum cannot change a file."""
+    sample = random_blocks(gguf, random, type_name, 256, 1.0)
+    return round(float(gguf.dequantize(sample, gguf.GGMLQuantizationType[type_name]).std(dtype=float)))
+
+
+class MadeUpFile:
+    """Tensors are announced one by one, and made and written side by side at the end."""
+
+    def __init__(self, gguf: Any, path: str, architecture: str, seed: int) -> None:
+        self.gguf, self.path = gguf, path
+        self.header = gguf.GGUFWriter(path, architecture)
+        self.random = np.random.default_rng(seed)
+        self.pools: dict[tuple[str, float], np.ndarray] = {}
+        self.tensors: list[tuple[int, Source]] = []
+        self.data_bytes = 0
+
+    def add(self, name: str, type_name: str, shape: tuple[int, ...], source: Source) -> None:
+        kind = self.gguf.GGMLQuantizationType[type_name]
+        block_values, block_bytes = self.gguf.GGML_QUANT_SIZES[kind]
+        size = math.prod(shape) // block_values * block_bytes
+        self.header.add_tensor_info(name, shape, np.dtype(np.float32), size, kind)
+        self.tensors.append((self.data_bytes, source))
+        self.data_bytes += self.header.ggml_pad(size, self.header.data_alignment)
+
+    def add_values(self, name: str, values: np.ndarray, type_name: str = "F32") -> None:
+        kind = self.gguf.GGMLQuantizationType[type_name]
+        self.add(name, type_name, values.shape, lambda: iter([self.gguf.quantize(values.astype(np.float32), kind)]))
+
+    def add_random(self, name: str, type_name: str, shape: tuple[int, ...], deviation: float) -> None:
+        """Stretches of a pool of blocks, each from a random start."""
+        pool = self.pool(type_name, deviation)
+        blocks = math.prod(shape) // self.gguf.GGML_QUANT_SIZES[self.gguf.GGMLQuantizationType[type_name]][0]
+        stretch = len(pool) // 2
+        starts = self.random.integers(stretch, size=-(-blocks // stretch))
+        pieces = [pool[start:][: min(stretch, blocks - index * stretch)] for index, start in enumerate(starts)]
+        self.add(name, type_name, shape, lambda: iter(pieces))
+
+    def pool(self, type_name: str, deviation: float) -> np.ndarray:
+        if (type_name, deviation) not in self.pools:
+            count = POOL_BYTES // self.gguf.GGML_QUANT_SIZES[self.gguf.GGMLQuantizationType[type_name]][1]
+            scale = deviation / unit_deviation(self.gguf, self.random, type_name)
+            self.pools[type_name, deviation] = random_blocks(self.gguf, self.random, type_name, count, scale)
+        return self.pools[type_name, deviation]
+
+    def write(self) -> None:
+        self.header.write_header_to_file()
+        self.header.write_kv_data_to_file()
+        self.header.write_ti_data_to_file()
+        self.header.close()
+        data_start = self.header.ggml_pad(os.path.getsize(self.path), self.header.data_alignment)
+        os.truncate(self.path, data_start + self.data_bytes)
+
+        def write_tensor(tensor: tuple[int, Source]) -> None:
+            offset, source = tensor
+            with open(self.path, "r+b") as out:
+                out.seek(data_start + offset)
+                out.writelines(piece.data for piece in source())
+
+        with ThreadPoolExecutor(WRITERS) as writers:
+            list(writers.map(write_tensor, self.tensors))

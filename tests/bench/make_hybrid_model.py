@@ -1,0 +1,140 @@
+#!/usr/bin/env python3
+"""Write Qwen3.6-35B-A3B or Qwen3.8-Flash-Next with made-up weights.
+
+At full size it measures speed, as the yardstick does: greedy decoding walks the chain in OUT.chain, with the same
+drift in its embeddings. OUT.mtp gets a draft layer that is right about 70% of the time.
+
+With --wide it measures accuracy: four layers at the real widths, with 32 experts and an indexer that keeps 256 tokens,
+whose logits depend on every tensor. That file is the same on every machine.
+"""
+
+import argparse
+import struct
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from chain import EMBEDDING_SIZE, HEAD_SIZE, OWN_SHARE, drifting_embeddings, write_chain
+from hybrids import SHAPES, Hybrid, Shape
+from made_up import MadeUpFile
+from make_wide_model import VOCAB as WIDE_VOCAB
+from make_wide_model import VOCABULARY as WIDE_VOCABULARY
+from qwen3_30b import copy_tokenizer, import_gguf
+
+VOCAB, END_OF_TEXT = 248320, 151643
+ROWS_AT_ONCE = 8192
+# In deviations of the other words' logits. The best of those lies near 4.1, so this lead wins 70% of the time.
+DRAFT_LEAD = 4.65
+
+
+def read_strings(data: bytes, key: str) -> list[str]:
+    """An array in a GGUF file. The `gguf` package takes many seconds over a large one."""
+    at = data.index(key.encode()) + len(key) + 8
+    (count,), at, strings = struct.unpack_from("<Q", data, at), at + 8, []
+    for _ in range(count):
+        (length,) = struct.unpack_from("<Q", data, at)
+        strings.append(data[at + 8 : at + 8 + length].decode())
+        at += 8 + length
+    return strings
+
+
+def add_tokenizer(file: MadeUpFile, vocabulary: Path) -> list[str]:
+    """Qwen2's, so that the chain is the yardstick's, padded to the size of these models'."""
+    data, kinds = vocabulary.read_bytes(), file.gguf.TokenType
+    tokens = read_strings(data, "tokenizer.ggml.tokens")[:END_OF_TEXT]
+    padding = [f"[PAD{token}]" for token in range(END_OF_TEXT + 1, VOCAB)]
+    file.header.add_tokenizer_model("gpt2")
+    file.header.add_tokenizer_pre("qwen2")
+    file.header.add_token_list([*tokens, "<|endoftext|>", *padding])
+    file.header.add_token_types([kinds.NORMAL] * len(tokens) + [kinds.CONTROL] + [kinds.UNUSED] * len(padding))
+    file.header.add_token_merges(read_strings(data, "tokenizer.ggml.merges"))
+    file.header.add_bos_token_id(END_OF_TEXT)
+    file.header.add_eos_token_id(END_OF_TEXT)
+    return tokens
+
+
+def add_chain(file: MadeUpFile, hidden: int, chain: list[int]) -> None:
+    """Each word's embedding has a part of its own, which the head maps to the next word."""
+    q8_0, random = file.gguf.GGMLQuantizationType.Q8_0, np.random.default_rng(2)
+    own = random.standard_normal((len(chain), hidden), np.float32)
+    others = EMBEDDING_SIZE * random.standard_normal((256, hidden), np.float32)
+
+    def table(words: np.ndarray, rows: np.ndarray, others: np.ndarray) -> Iterator[np.ndarray]:
+        filler = file.gguf.quantize(others, q8_0)
+        for first in range(0, VOCAB, ROWS_AT_ONCE):
+            piece = filler[np.arange(first, min(first + ROWS_AT_ONCE, VOCAB)) % len(filler)]
+            if (here := (first <= words) & (words < first + ROWS_AT_ONCE)).any():
+                piece[words[here] - first] = file.gguf.quantize(rows[here], q8_0)
+            yield piece
+
+    def embedding() -> Iterator[np.ndarray]:
+        return table(np.array(chain), EMBEDDING_SIZE * drifting_embeddings(random, own), others)
+
+    file.add("token_embd.weight", "Q8_0", (VOCAB, hidden), embedding)
+    file.add("output.weight", "Q8_0", (VOCAB, hidden), lambda: table(np.roll(chain, -1), HEAD_SIZE * own, 0 * others))
+
+
+def add_layers(model: Hybrid) -> None:
+    model.add_metadata(draft_layers=0)
+    for layer in range(model.shape.layers):
+        model.add_layer(layer)
+    model.add_reader("output_norm", "output_hc", injects=False)
+
+
+def write_full(gguf: Any, shape: Shape, vocabulary: Path, out: Path) -> None:
+    file = MadeUpFile(gguf, str(out), shape.architecture, seed=1)
+    add_chain(file, shape.hidden, write_chain(add_tokenizer(file, vocabulary), out))
+    add_layers(Hybrid(file, shape, lively=False))
+    file.write()
+
+
+def write_draft(gguf: Any, shape: Shape, out: str) -> None:
+    """It passes the next token's embedding on, under noise that it makes of the hidden state."""
+    file, hidden = MadeUpFile(gguf, out, shape.architecture, seed=3), shape.hidden
+    model, prefix = Hybrid(file, shape, lively=False), f"blk.{shape.layers}.nextn."
+    model.add_metadata(draft_layers=1)
+    model.add_layer(shape.layers)
+    model.add_norm(prefix + "enorm", hidden)
+    model.add_norm(prefix + "hnorm", model.width if shape.has_streams else hidden)
+    share = DRAFT_LEAD / (OWN_SHARE * hidden**0.5)
+    noise = ((1 - share**2) / hidden) ** 0.5 * file.random.standard_normal((hidden, hidden), np.float32)
+    join = EMBEDDING_SIZE * np.hstack([share * np.eye(hidden, dtype=np.float32), noise])
+    file.add_values(prefix + "eh_proj.weight", join, "Q8_0")
+    # At this gain, the probability that it gives a guess is the chance that the guess is right.
+    gain = DRAFT_LEAD / (HEAD_SIZE * hidden**0.5)
+    model.add_reader(prefix + "shared_head_norm", prefix + "hc_head", gain, injects=False)
+    file.write()
+
+
+def write_wide(gguf: Any, shape: Shape, out: Path) -> None:
+    file = MadeUpFile(gguf, str(out), shape.architecture, seed=1)
+    model = Hybrid(file, replace(shape, layers=4, experts=32, indexer_tokens=256, ngram_rows=10_000), lively=True)
+    copy_tokenizer(gguf, file.header, WIDE_VOCABULARY)
+    model.add_matrix("token_embd", WIDE_VOCAB, shape.hidden, gain=shape.hidden**0.5)
+    add_layers(model)
+    model.add_matrix("output", WIDE_VOCAB, shape.hidden, gain=3.0)
+    file.write()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("source", type=Path, help="llama.cpp's source, or just its gguf-py and Qwen2 vocabulary")
+    parser.add_argument("model", choices=SHAPES)
+    parser.add_argument("out", type=Path)
+    parser.add_argument("--wide", action="store_true")
+    parser.add_argument("--layers", type=int)
+    parser.add_argument("--ngram-rows", type=int, default=Shape.ngram_rows, help="for each of the table's 16 heads")
+    arguments = parser.parse_args()
+    gguf, shape = import_gguf(arguments.source), SHAPES[arguments.model]
+    if arguments.wide:
+        write_wide(gguf, shape, arguments.out)
+        return
+    shape = replace(shape, layers=arguments.layers or shape.layers, ngram_rows=arguments.ngram_rows)
+    write_full(gguf, shape, arguments.source / "models/ggml-vocab-qwen2.gguf", arguments.out)
+    write_draft(gguf, shape, f"{arguments.out}.mtp")
+
+
+if __name__ == "__main__":
+    main()
