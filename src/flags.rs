@@ -7,7 +7,7 @@ use std::sync::LazyLock;
 use anyhow::Result;
 use clap::{Arg, ArgAction, Args, ValueHint};
 use terrace_supervisor::{
-    Adapt, AdaptSignal, Bytes, CacheSize, Device, Kv, PcieFrac, Settings, Simd, TestSettings,
+    Adapt, AdaptSignal, Bytes, CacheSize, Device, Kv, Mtp, PcieFrac, PleIo, Settings, Simd, TestSettings,
 };
 
 use crate::directories::Directories;
@@ -31,9 +31,13 @@ pub struct EngineFlags {
     #[arg(long, value_name = "TOKENS", help_heading = "Model")]
     max_context: Option<usize>,
 
-    /// How the KV cache is stored: f16, or f32 for comparing with references
+    /// How the KV cache is stored: f16, int8 for half the memory, or f32 for comparing with references
     #[arg(long, value_name = "TYPE", help_heading = "Model", default_value_t = DEFAULT.kv)]
     kv: Kv,
+
+    /// How a model's n-gram table is read from disk: cached (through the page cache) or direct
+    #[arg(long, value_name = "MODE", help_heading = "Model", default_value_t = DEFAULT.ple_io)]
+    ple_io: PleIo,
 
     /// The most requests that run at once
     #[arg(long, value_name = "N", help_heading = "Model", default_value_t = DEFAULT.parallel)]
@@ -113,6 +117,9 @@ struct AdaptFlags {
     /// How far an expert's decayed use count must exceed that of the one it replaces
     #[arg(long, value_name = "GAIN", default_value_t = DEFAULT.adapt_min_gain)]
     adapt_min_gain: f32,
+    /// What is left of a use count after one window; tests lower it to force swaps
+    #[arg(long, hide = true, default_value_t = DEFAULT.adapt_decay)]
+    adapt_decay: f32,
 
     /// A layer waits for its own copies, which makes hit counts repeatable
     #[arg(long, switch())]
@@ -145,6 +152,12 @@ struct WindowFlags {
     /// A draft is cut where its probability falls below this
     #[arg(long, value_name = "P", default_value_t = DEFAULT.spec_min_p)]
     spec_min_p: f32,
+
+    /// The layer that drafts by multi-token prediction: a GGUF file that has it, auto, or off
+    ///
+    /// auto takes the model's own, if it has one and --spec is above 1.
+    #[arg(long, value_name = "FILE", value_hint = ValueHint::FilePath, default_value = "auto")]
+    mtp: Mtp,
 
     /// The windows in flight at once: 1 or 2
     #[arg(long, value_name = "N", default_value_t = DEFAULT.pipeline_windows)]
@@ -192,12 +205,14 @@ impl EngineFlags {
             threads: devices.threads,
             max_context: self.max_context,
             kv: self.kv,
+            ple_io: self.ple_io,
             parallel: self.parallel,
             max_queue: self.max_queue,
             adapt: adapt.adapt,
             adapt_every: adapt.adapt_every,
             adapt_swaps: adapt.adapt_swaps,
             adapt_min_gain: adapt.adapt_min_gain,
+            adapt_decay: adapt.adapt_decay,
             adapt_wait: adapt.adapt_wait,
             adapt_signal: adapt.adapt_signal,
             expert_profile: adapt.expert_profile.clone().filter(|_| keeps_profile),
@@ -205,6 +220,7 @@ impl EngineFlags {
             resident_ram: adapt.resident_ram,
             spec: windows.spec,
             spec_min_p: windows.spec_min_p,
+            mtp: windows.mtp.clone(),
             pipeline_windows: windows.pipeline_windows,
             pipeline_theta: windows.pipeline_theta,
             hang_timeout_ms: devices.hang_timeout_ms,

@@ -84,7 +84,7 @@ fn real_model(device: Device) {
     check_guesses(&workload, &format!("{} --resident-ram", stages(device, "17")));
 }
 
-/// 22 requests of many kinds and lengths, on two stages that exchange experts with RAM all the time.
+/// 22 requests of many kinds and lengths, on two stages that swap experts all the time.
 fn real_model_under_stress(device: Device) {
     const OPENINGS: [&str; 11] = [
         "The history of the bicycle begins",
@@ -99,10 +99,10 @@ fn real_model_under_stress(device: Device) {
         include_str!("../data/paragraph.txt"),
         include_str!("../data/inventory.py"),
     ];
-    let request = |seed: usize| Completion::new(OPENINGS[seed % 11], 40 + 4 * seed).sampled(0.6, seed as u64);
+    let request = |seed: usize| Completion::new(OPENINGS[seed % 11], 60 + 4 * seed).sampled(0.6, seed as u64);
     let model = models::real();
     let workload = Workload::new(&model, device, (0..22).map(request).collect());
-    let flags = format!("{} --resident-ram --adapt-swaps 96 --pipeline-theta 0.05", stages(device, "12"));
+    let flags = format!("{} --adapt-decay 0.3 --adapt-swaps 96 --pipeline-theta 0.05", stages(device, "12"));
     let server = workload.server(&flags);
     // Alone, a request is pipelined on guesses; in company, against the others.
     for (request, answer) in workload.requests.iter().zip(&workload.answers).step_by(2) {

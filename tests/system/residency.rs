@@ -47,7 +47,9 @@ fn check(workload: &Workload<'_>, flags: &str, swaps: u64) -> ExpertCounts {
 /// Returns the swaps in all.
 fn check_every_way(workload: &Workload<'_>, device: Device, swaps_each: u64) -> u64 {
     let swaps = every_way(device).into_iter().map(|flags| {
-        let experts = check(workload, &flags, swaps_each);
+        // An exchange waits for a spare RAM place, so far fewer fit in a window.
+        let wanted = if flags.contains("--resident-ram") { swaps_each / 5 } else { swaps_each };
+        let experts = check(workload, &format!("{flags} --adapt-decay 0.3"), wanted);
         assert!(experts.hits > 0 && experts.misses > 0 && experts.file_reads == 0, "{flags}: {experts:?}");
         experts.swaps
     });
@@ -129,7 +131,7 @@ fn real_model_through_50_000_swaps_on_gpu() {
     let openings = [PROSE, CODE, "Es war einmal", "SELECT name FROM", "東京は", "Theorem 1."];
     let requests = (0..).zip(openings).map(|(seed, opening)| Completion::new(opening, 40).sampled(1.0, seed));
     let workload = Workload::new(&model, Device::Gpu, requests.collect());
-    let swaps = check_every_way(&workload, Device::Gpu, 5_600);
+    let swaps = check_every_way(&workload, Device::Gpu, 9_000);
     println!("{swaps} swaps");
     assert!(swaps >= 50_000);
 }

@@ -32,12 +32,14 @@ pub struct Policy {
     pub swaps: u32,
     /// How far a newcomer's decayed count must exceed its victim's.
     pub min_gain: f32,
+    /// What is left of a count after one verdict.
+    pub decay: f32,
     /// A layer waits for its own copies, which makes hit counts repeatable.
     pub wait: bool,
 }
 
 impl Default for Policy {
     fn default() -> Self {
-        Self { mode: Mode::Overlap, every: 1, swaps: 48, min_gain: 1.0, wait: false }
+        Self { mode: Mode::Overlap, every: 1, swaps: 48, min_gain: 1.0, decay: 0.96, wait: false }
     }
 }

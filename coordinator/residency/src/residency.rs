@@ -36,13 +36,13 @@ impl Residency {
     /// Every worker counts as ready and empty, and the rounds that load them wait in `poll_round`.
     pub fn new(plan: &Plan, policy: Policy, profile: Option<&Profile>) -> Self {
         let experts = plan.experts() as usize;
-        let rates = profile.map(Profile::rates).filter(|rates| rates.len() == experts);
+        let rates = profile.map_or_else(|| vec![0.0; experts], |profile| profile.rates_for(experts));
         let can_gain = plan.in_file().places > 0 || plan.classes.iter().any(|class| class.is_contested());
         let mut residency = Self {
             plan: plan.clone(),
             policy,
             copies: Copies::new(plan, policy.wait),
-            scores: Scores::new(rates.unwrap_or(&vec![0.0; experts])),
+            scores: Scores::new(&rates, policy.decay),
             contenders: Contenders::new(experts),
             adapts: policy.mode != Mode::Off && policy.swaps > 0 && can_gain,
             verdicts_since_round: 0,

@@ -1,7 +1,7 @@
 //! Decayed use counts.
 
-/// What is left of a count after one verdict.
-const RECENT_DECAY: f32 = 0.96;
+/// What is left of a profile's count after one verdict.
+
 const LASTING_DECAY: f32 = 0.9995;
 /// A window counts as this many tokens at most, so that a long prompt does not drown the answer.
 const MOST_TOKENS: f32 = 32.0;
@@ -40,8 +40,8 @@ pub(crate) struct Scores {
 
 impl Scores {
     /// From each expert's uses a window.
-    pub fn new(rates: &[f32]) -> Self {
-        Self { recent: Decayed::new(rates, RECENT_DECAY), lasting: Decayed::new(rates, LASTING_DECAY) }
+    pub fn new(rates: &[f32], decay: f32) -> Self {
+        Self { recent: Decayed::new(rates, decay), lasting: Decayed::new(rates, LASTING_DECAY) }
     }
 
     pub fn record(&mut self, experts: &[u32], counts: &[u32], window_tokens: usize) {

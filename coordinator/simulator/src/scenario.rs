@@ -41,7 +41,7 @@ impl Scenario {
         let sizing = Sizing { stages, ram_bytes: u64::MAX, resident_ram: true, ..draw_sizing(random) };
         let any = Self::any(sizing, random);
         Self {
-            policy: Policy { mode: Mode::Overlap, every: 1, swaps: 8, min_gain: ANY_GAIN, wait: false },
+            policy: Policy { swaps: 8, min_gain: ANY_GAIN, ..Policy::default() },
             settings: Settings { parallel: 4, pipeline_windows: 2, pipeline_theta: 0.0, ..any.settings },
             requests: (0..4).map(|_| random.below(REQUESTS)).collect(),
             ..any
@@ -55,6 +55,7 @@ impl Scenario {
             swaps: random.pick(&[1, 2, 8]),
             min_gain: random.pick(&[ANY_GAIN, ANY_GAIN, 0.0, 1.0]),
             wait: random.one_in(5),
+            ..Policy::default()
         };
         Self {
             settings: draw_settings(&sizing, random),
@@ -156,6 +157,7 @@ fn settings(sizing: &Sizing, window_tokens: usize, kv_pages: usize) -> Settings 
         peers: usize::from(sizing.peer.is_some()),
         layers: LAYERS,
         hidden: 1,
+        streams: 1,
         vocab: VOCAB,
         experts: sizing.experts_per_layer,
         experts_used: 1,

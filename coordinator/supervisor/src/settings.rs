@@ -4,11 +4,12 @@ use std::fmt::Display;
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
+use terrace_model::{Model, Options};
 use terrace_residency::{Mode, Policy};
 use terrace_scheduler::Settings as Scheduling;
 
-use crate::{Adapt, AdaptSignal, Bytes, CacheSize, Device, Kv, PcieFrac, Simd};
+use crate::{Adapt, AdaptSignal, Bytes, CacheSize, Device, Kv, Mtp, PcieFrac, PleIo, Simd};
 
 /// Positions are exact as f32 up to here.
 const MAX_CONTEXT_TOKENS: usize = 1 << 24;
@@ -35,6 +36,7 @@ pub struct Settings {
     /// Unset is the model's own, up to 8,192.
     pub max_context: Option<usize>,
     pub kv: Kv,
+    pub ple_io: PleIo,
     pub parallel: usize,
     /// The most requests that may wait for a place.
     pub max_queue: usize,
@@ -43,6 +45,7 @@ pub struct Settings {
     pub adapt_every: u32,
     pub adapt_swaps: usize,
     pub adapt_min_gain: f32,
+    pub adapt_decay: f32,
     pub adapt_wait: bool,
     pub adapt_signal: AdaptSignal,
     /// Unset is a file for this model in `state_dir`.
@@ -52,6 +55,7 @@ pub struct Settings {
 
     pub spec: usize,
     pub spec_min_p: f32,
+    pub mtp: Mtp,
     pub pipeline_windows: usize,
     pub pipeline_theta: f32,
 
@@ -95,12 +99,14 @@ impl Default for Settings {
             threads: None,
             max_context: None,
             kv: Kv::F16,
+            ple_io: PleIo::Cached,
             parallel: Scheduling::DEFAULT_PARALLEL,
             max_queue: Scheduling::DEFAULT_QUEUE_LIMIT,
             adapt: Adapt::Overlap,
             adapt_every: policy.every,
             adapt_swaps: policy.swaps as usize,
             adapt_min_gain: policy.min_gain,
+            adapt_decay: policy.decay,
             adapt_wait: false,
             adapt_signal: AdaptSignal::Auto,
             expert_profile: None,
@@ -108,6 +114,7 @@ impl Default for Settings {
             resident_ram: false,
             spec: Scheduling::DEFAULT_SPEC_TOKENS,
             spec_min_p: Scheduling::DEFAULT_SPEC_MIN_P,
+            mtp: Mtp::Auto,
             pipeline_windows: Scheduling::DEFAULT_PIPELINE_WINDOWS,
             pipeline_theta: Scheduling::DEFAULT_PIPELINE_THETA,
             hang_timeout_ms: 10_000,
@@ -139,6 +146,7 @@ impl Settings {
         within("--adapt-every", self.adapt_every, 1..=1 << 20)?;
         within("--adapt-swaps", self.adapt_swaps, 0..=1 << 20)?;
         within("--adapt-min-gain", self.adapt_min_gain, 0.0..=1e6)?;
+        within("--adapt-decay", self.adapt_decay, 0.1..=0.999)?;
         within("--spec", self.spec, 1..=32)?;
         within("--spec-min-p", self.spec_min_p, 0.0..=1.0)?;
         within("--pipeline-windows", self.pipeline_windows, 1..=2)?;
@@ -148,6 +156,19 @@ impl Settings {
         within("--stream-above", self.test.stream_above.unwrap_or(1), 1..=16_384)
     }
 
+    /// Opens the model as the workers will, and settles `Mtp::Auto`.
+    pub fn open_model(&mut self) -> Result<Model> {
+        let options = Options { mtp: None, direct_ngrams: self.ple_io == PleIo::Direct };
+        let plain = Model::open_with(&self.model, &options)?;
+        if self.mtp == Mtp::Auto {
+            let drafts = self.spec > 1 && plain.has_own_draft();
+            self.mtp = if drafts { Mtp::File(self.model.clone()) } else { Mtp::Off };
+        }
+        let Mtp::File(path) = &self.mtp else { return Ok(plain) };
+        Model::open_with(&self.model, &Options { mtp: Some(path.clone()), ..options })
+            .context("cannot load the draft layer (--mtp off runs without one)")
+    }
+
     pub(crate) fn policy(&self) -> Policy {
         let mode = match self.adapt {
             Adapt::Overlap => Mode::Overlap,
@@ -155,7 +176,14 @@ impl Settings {
             Adapt::Off => Mode::Off,
         };
         let (every, swaps) = (self.adapt_every, self.adapt_swaps as u32);
-        Policy { mode, every, swaps, min_gain: self.adapt_min_gain, wait: self.adapt_wait }
+        Policy {
+            mode,
+            every,
+            swaps,
+            min_gain: self.adapt_min_gain,
+            decay: self.adapt_decay,
+            wait: self.adapt_wait,
+        }
     }
 }
 

@@ -17,6 +17,9 @@ struct Row {
 
     // The 2-byte piece behind `words` words, in the low 16 bits.
     INLINE u32 piece(int words) const { return both<u32>(words) >> 16 * odd; }
+
+    // The same for a piece of 1 byte.
+    INLINE u32 byte_piece(int words) const { return both<u16>(words) >> 8 * odd & 255; }
 };
 
 // What lane t of a row needs of a 32-value group.
