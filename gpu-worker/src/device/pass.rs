@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use terrace_proto::worker::Report;
+pub use terrace_simd::Run;
 
 use super::Address;
 
@@ -29,18 +30,6 @@ pub struct Bases {
     pub store: Address,
     /// How much of the store is registered. Only blobs inside it may be pulled.
     pub pullable_bytes: u64,
-}
-
-/// Consecutive tokens of one sequence.
-#[derive(Clone, Copy, Debug)]
-pub struct Run<'a> {
-    pub position: usize,
-    pub tokens: usize,
-    pub pages: &'a [u32],
-    /// The state slot before the first token; none stands for zeros.
-    pub state: Option<u32>,
-    /// The slots that get the state after each of the last `keep.len()` tokens.
-    pub keep: &'a [u32],
 }
 
 #[derive(Clone, Copy, Debug)]

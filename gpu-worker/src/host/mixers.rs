@@ -9,7 +9,7 @@ use super::steps::{norm_of, trunk_floats};
 use crate::device::{Address, Attention, DeltaNet, Pass, Recall};
 
 pub(super) struct Mixers<'a> {
-    runs: Vec<Run<'a>>,
+    runs: &'a [Run<'a>],
     /// The last layer's turns, and what they were made from.
     rotary: Option<(Rotary, Pairing, &'a [f32])>,
 }
@@ -33,14 +33,7 @@ unsafe fn through<'a, 'b, T: bytemuck::Pod>(
 
 impl<'a> Mixers<'a> {
     pub fn new(pass: &Pass<'a>) -> Self {
-        let run = |&crate::device::Run { position, tokens, pages, state, keep }| Run {
-            position,
-            tokens,
-            pages,
-            state,
-            keep,
-        };
-        Self { runs: pass.runs.iter().map(run).collect(), rotary: None }
+        Self { runs: pass.runs, rotary: None }
     }
 
     fn slots(&self) -> impl Iterator<Item = &u32> {
@@ -58,7 +51,7 @@ impl<'a> Mixers<'a> {
         let Stage { kernels, heads, indexer, choice, input, projected, mixed, .. } = stage;
         let (pairing, frequencies) =
             (attention.pairing, trunk_floats(attention.frequencies, attention.rotary / 2));
-        let (runs, projected) = (&self.runs[..], &mut projected[..tokens * width]);
+        let (runs, projected) = (self.runs, &mut projected[..tokens * width]);
         self.rotary.take_if(|last| (last.1, last.2) != (pairing, frequencies));
         let made = || (Rotary::new(pairing, frequencies, runs), pairing, frequencies);
         let rotary = &self.rotary.get_or_insert_with(made).0;
@@ -112,7 +105,7 @@ impl<'a> Mixers<'a> {
         let slots = unsafe { through(layer.states, self.slots(), shape.state_floats()) };
         let width = shape.value_heads * shape.head_size;
         let mixed = &mut mixed[..tokens * width];
-        kernels.recur(&net, (&self.runs, projected), slots, mixed);
+        kernels.recur(&net, (self.runs, projected), slots, mixed);
         kernels.prepare((mixed, width), None, formats, input);
     }
 
@@ -130,6 +123,6 @@ impl<'a> Mixers<'a> {
         };
         // SAFETY: they are the pass's slots, of this layer.
         let slots = unsafe { through(layer.states, self.slots(), recall.convolution.state_floats()) };
-        kernels.recall(&recall, (&self.runs, projected), slots, residual);
+        kernels.recall(&recall, (self.runs, projected), slots, residual);
     }
 }

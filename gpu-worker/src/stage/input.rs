@@ -1,5 +1,7 @@
 //! Checks a window, and looks up on the host what its passes need.
 
+use std::collections::HashSet;
+
 use anyhow::{Context, Result, ensure};
 use terrace_model::Model;
 use terrace_proto::worker::{Span, Window};
@@ -43,10 +45,10 @@ impl<'a> Input<'a> {
                 && outputs.max(spans - 1) <= limits.geometry.output_rows,
             "{spans} spans with {tokens} tokens and {outputs} outputs do not fit a window"
         );
-        let is_read = |slot: &u32| input.runs.iter().any(|run| run.state == Some(*slot));
+        let mut taken: HashSet<_> = input.runs.iter().filter_map(|run| run.state).collect();
         ensure!(
-            !input.runs.iter().flat_map(|run| run.keep).any(is_read),
-            "a state slot is both read and written"
+            input.runs.iter().flat_map(|run| run.keep).all(|&slot| taken.insert(slot)),
+            "a state slot is written twice, or both read and written"
         );
         Ok(Some(input))
     }
