@@ -6,7 +6,6 @@ use std::time::Duration;
 
 use anyhow::Result;
 use terrace_api::Service;
-use terrace_model::Model;
 use terrace_supervisor::{Settings, Supervisor};
 use terrace_text::Text;
 
@@ -23,15 +22,14 @@ impl Session {
     /// Fetches and opens the model, and sets the workers loading. The caller must stop the supervisor. Until
     /// this returns there is no worker, so it may be dropped.
     pub async fn start(source: &str, mut settings: Settings) -> Result<Self> {
-        let (name, source, cache_dir) = (model_name(source), source.to_owned(), settings.cache_dir.clone());
+        let (name, source) = (model_name(source), source.to_owned());
         let open = move || {
-            let path = terrace_fetch::resolve(&source, &cache_dir)?;
-            let model = Model::open(&path)?;
+            settings.model = terrace_fetch::resolve(&source, &settings.cache_dir)?;
+            let model = settings.open_model()?;
             let text = Text::from_gguf(model.gguf())?;
-            anyhow::Ok((path, Arc::new(model), text))
+            anyhow::Ok((settings, Arc::new(model), text))
         };
-        let (path, model, text) = tokio::task::spawn_blocking(open).await??;
-        settings.model = path;
+        let (settings, model, text) = tokio::task::spawn_blocking(open).await??;
         let supervisor = Supervisor::start(settings, model)?;
         let service = Service::new(supervisor.clone(), text, name.clone());
         Ok(Self { supervisor, service, name })

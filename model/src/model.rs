@@ -65,14 +65,13 @@ impl Model {
         &self.spec
     }
 
-    /// Identifies the model's routing: FNV-1a over its expert counts and the start of each router.
+    /// Identifies the model's routing: FNV-1a over its expert counts and the start of each main router.
     /// Quantizers leave routers in F32, so a model keeps it when it is renamed, split or requantized.
     pub fn fingerprint(&self) -> u64 {
         let spec = &self.spec;
         let counts =
-            [spec.layers.len(), spec.experts, spec.experts_used].map(|count| (count as u64).to_le_bytes());
-        let routers = spec
-            .layers
+            [spec.main_layers(), spec.experts, spec.experts_used].map(|count| (count as u64).to_le_bytes());
+        let routers = spec.layers[..spec.main_layers()]
             .iter()
             .flat_map(|layer| layer.router.mapped().iter().take(FINGERPRINT_BYTES_PER_LAYER));
         let bytes = spec.architecture.as_bytes().iter().chain(counts.as_flattened()).chain(routers);

@@ -18,7 +18,7 @@ const MOST_RATE: f32 = 1e6;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct ModelKey {
     pub fingerprint: u64,
-    /// In all layers.
+    /// In the main layers. A profile also has a draft layer's, if it was learned with one.
     pub experts: usize,
 }
 
@@ -56,6 +56,12 @@ impl Profile {
         &self.rates
     }
 
+    /// For a model with or without its draft layer. Experts that it has not seen get the mean.
+    pub(crate) fn rates_for(&self, experts: usize) -> Vec<f32> {
+        let mean = self.rates.iter().sum::<f32>() / self.rates.len().max(1) as f32;
+        self.rates.iter().copied().chain(std::iter::repeat(mean)).take(experts).collect()
+    }
+
     /// Whether these bytes begin as a profile does, however damaged the rest is.
     pub(crate) fn may_be_one(bytes: &[u8]) -> bool {
         bytes.iter().zip(&MAGIC).all(|(byte, magic)| byte == magic)
@@ -88,7 +94,7 @@ impl Profile {
             return Err(ProfileError::Damaged("a rate is out of range"));
         }
         let found = ModelKey { fingerprint, experts };
-        if found != expected {
+        if fingerprint != expected.fingerprint || experts < expected.experts {
             return Err(ProfileError::OtherModel { found, expected });
         }
         Ok(Self { fingerprint, rates })

@@ -97,4 +97,18 @@ pub struct WindowRecord {
     /// Swaps that have landed since the last record.
     pub swaps: u64,
     pub report: Report,
+    /// For the rows that gave a token of an answer.
+    pub predictions: Vec<Prediction>,
+}
+
+/// What the draft layer says of one output row.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Prediction {
+    /// Of the row's input.
+    pub position: usize,
+    /// The row's argmax.
+    pub token: u32,
+    /// At the token after that.
+    pub guess: u32,
+    pub probability: f32,
 }

@@ -14,9 +14,10 @@ mod sampler;
 mod scheduler;
 mod sequence;
 mod settings;
+mod states;
 #[cfg(test)]
 mod tests;
 
-pub use events::{Action, Event, RequestId, WindowRecord};
+pub use events::{Action, Event, Prediction, RequestId, WindowRecord};
 pub use scheduler::Scheduler;
 pub use settings::Settings;

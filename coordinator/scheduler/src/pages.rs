@@ -10,12 +10,12 @@ pub(crate) struct Lease {
     pub pages: Vec<u32>,
     /// How many of them the prefix cache knows, and the name of that prefix.
     published_pages: usize,
-    prefix: Prefix,
+    pub prefix: Prefix,
 }
 
 /// Names the tokens from position 0 to the end of a page. A name is never used again; 0 is no tokens.
 #[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
-struct Prefix(u64);
+pub(crate) struct Prefix(u64);
 
 /// A page's content is fixed by the prefix before it and its own tokens.
 type Key = (Prefix, [u32; PAGE_TOKENS]);
@@ -58,11 +58,17 @@ impl Pool {
         !self.retiring.is_empty()
     }
 
+    /// The first pages of `tokens` that the cache has, each with the prefix that it ends.
+    pub fn cached(&self, tokens: &[u32]) -> impl Iterator<Item = (u32, Prefix)> {
+        tokens.as_chunks().0.iter().scan(Prefix::default(), |before, page_tokens| {
+            self.cache.get(&(*before, *page_tokens)).copied().inspect(|&(_, prefix)| *before = prefix)
+        })
+    }
+
     /// Pages for a sequence of `tokens`, and how many of its first `reusable_tokens` they already hold.
     pub fn lease(&mut self, tokens: &[u32], reusable_tokens: usize) -> Option<(Lease, usize)> {
         let mut lease = Lease::default();
-        for page_tokens in tokens[..reusable_tokens].as_chunks().0 {
-            let Some(&(page, prefix)) = self.cache.get(&(lease.prefix, *page_tokens)) else { break };
+        for (page, prefix) in self.cached(&tokens[..reusable_tokens]) {
             lease.pages.push(page);
             lease.prefix = prefix;
         }

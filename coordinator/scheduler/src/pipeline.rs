@@ -6,6 +6,7 @@ use std::ops::Range;
 use terrace_proto::Helper;
 use terrace_proto::worker::Span;
 
+use crate::states::Slot;
 use crate::{Action, RequestId};
 
 /// What a part's first token is. Except in prefill, the tokens after it are drafts.
@@ -27,6 +28,8 @@ pub(crate) struct Part {
     pub opening: Opening,
     pub span: Span,
     pub first_row: usize,
+    /// The slots that `span` names: the one that it reads, if any, and then those that it writes.
+    pub slots: Vec<Slot>,
     /// False once its result is not wanted. It stays in the window, whose rows are numbered already.
     pub is_live: bool,
 }
@@ -35,6 +38,11 @@ impl Part {
     pub fn positions(&self) -> Range<usize> {
         let start = self.span.position as usize;
         start..start + self.span.tokens.len()
+    }
+
+    /// The slot that gets the state before `position`, which follows one of the tokens that keep theirs.
+    pub fn state_at(&self, position: usize) -> Option<Slot> {
+        self.slots.iter().nth_back(self.positions().end - position).cloned()
     }
 
     pub fn prefill_tokens(&self) -> usize {

@@ -1,11 +1,13 @@
-//! The requests that run and those that wait, and the KV pages that decide between them.
+//! The requests that run and those that wait, and the KV pages and state slots that they hold.
 
 use std::collections::BTreeMap;
 
 use terrace_engine::RequestCounts;
+use terrace_proto::PAGE_TOKENS;
 
 use crate::pages::Pool;
 use crate::sequence::Sequence;
+use crate::states::{States, Trail};
 use crate::{RequestId, Settings};
 
 /// Every running request arrived before every waiting one.
@@ -13,6 +15,7 @@ pub(crate) struct Requests {
     pub running: BTreeMap<RequestId, Sequence>,
     pub waiting: BTreeMap<RequestId, Sequence>,
     pub pool: Pool,
+    pub states: States,
     pub counts: RequestCounts,
     parallel: usize,
 }
@@ -32,6 +35,7 @@ impl Requests {
             running: BTreeMap::new(),
             waiting: BTreeMap::new(),
             pool: Pool::new(settings.kv_pages),
+            states: States::new(settings),
             counts: RequestCounts::default(),
             parallel: settings.parallel,
         }
@@ -66,9 +70,14 @@ impl Requests {
     pub fn admit(&mut self) {
         while self.running.len() < self.parallel
             && let Some(first) = self.waiting.first_entry()
-            && let Some((lease, cached_tokens)) = self.pool.lease(&first.get().tokens, first.get().next_row())
         {
+            let tokens = &first.get().tokens;
+            let cached: Vec<_> =
+                self.pool.cached(&tokens[..first.get().next_row()]).map(|(_, prefix)| prefix).collect();
+            let reusable_tokens = self.states.reusable_pages(&cached) * PAGE_TOKENS;
+            let Some((lease, cached_tokens)) = self.pool.lease(tokens, reusable_tokens) else { break };
             let mut sequence = first.remove();
+            sequence.trail = self.states.resume(&cached, sequence.prompt_tokens());
             (sequence.lease, sequence.committed_tokens) = (lease, cached_tokens);
             if sequence.untold_cached_tokens.is_none() {
                 sequence.untold_cached_tokens = Some(cached_tokens);
@@ -79,11 +88,23 @@ impl Requests {
         }
     }
 
+    /// Offers later requests what a running one has committed. Pages of a recurrent model are of no use
+    /// beyond a snapshot.
+    pub fn publish(&mut self, id: RequestId) {
+        let Some(Sequence { tokens, committed_tokens, lease, trail, .. }) = self.running.get_mut(&id) else {
+            return;
+        };
+        if !self.states.is_recurrent() || trail.has_snapshot_at(*committed_tokens) {
+            self.pool.publish(lease, &tokens[..*committed_tokens]);
+            self.states.snapshot(trail, *committed_tokens, lease.prefix);
+        }
+    }
+
     /// Takes a request out, whether it runs or waits. Its pages come free after `last_window`.
     pub fn remove(&mut self, id: RequestId) -> Option<Sequence> {
         let Some(mut sequence) = self.running.remove(&id) else { return self.waiting.remove(&id) };
         self.pool.give_back(std::mem::take(&mut sequence.lease), sequence.last_window);
-        sequence.committed_tokens = 0;
+        (sequence.committed_tokens, sequence.trail) = (0, Trail::default());
         Some(sequence)
     }
 

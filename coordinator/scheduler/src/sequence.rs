@@ -5,11 +5,12 @@ use std::ops::Range;
 use terrace_engine::{Error, Finish, Output, Request};
 use terrace_proto::worker::Span;
 
-use crate::RequestId;
 use crate::blame::Strikes;
 use crate::pages::Lease;
 use crate::pipeline::{Opening, Part};
 use crate::sampler::{Sampler, Scratch};
+use crate::states::{Slot, States, Trail};
+use crate::{Prediction, RequestId};
 
 pub(crate) struct Sequence {
     pub id: RequestId,
@@ -19,6 +20,7 @@ pub(crate) struct Sequence {
     /// writes only beyond it, so a window that is given up needs no undoing.
     pub committed_tokens: usize,
     pub lease: Lease,
+    pub trail: Trail,
     /// What the prefix cache held when the request first ran, and zero once the client has been told.
     pub untold_cached_tokens: Option<usize>,
     /// The newest window that it took part in.
@@ -40,6 +42,19 @@ pub(crate) struct Rows<'a> {
     pub argmax: &'a [u32],
     pub logits: &'a [f32],
     pub vocab: usize,
+    /// Empty without a draft layer.
+    pub draft_tokens: &'a [u32],
+    pub draft_probabilities: &'a [f32],
+}
+
+impl Rows<'_> {
+    /// What the draft layer says of `part`'s row at `position`.
+    pub fn prediction(&self, part: &Part, position: usize) -> Option<Prediction> {
+        let row = part.first_row + part.span.outputs as usize - (part.positions().end - position);
+        let (&guess, &probability) = self.draft_tokens.get(row).zip(self.draft_probabilities.get(row))?;
+        let is_sound = (guess as usize) < self.vocab && probability.is_finite();
+        is_sound.then_some(Prediction { position, token: self.argmax[row], guess, probability })
+    }
 }
 
 impl Sequence {
@@ -52,6 +67,7 @@ impl Sequence {
             tokens: request.prompt,
             committed_tokens: 0,
             lease: Lease::default(),
+            trail: Trail::default(),
             untold_cached_tokens: None,
             last_window: 0,
             strikes: Strikes::default(),
@@ -65,6 +81,10 @@ impl Sequence {
 
     pub fn next_row(&self) -> usize {
         self.next_row
+    }
+
+    pub fn prompt_tokens(&self) -> usize {
+        self.prompt_tokens
     }
 
     pub fn end_position(&self) -> usize {
@@ -105,8 +125,31 @@ impl Sequence {
             pages: self.lease.pages[..end.div_ceil(terrace_proto::PAGE_TOKENS)].to_vec(),
             outputs: outputs as u32,
             logits: outputs > 0 && (self.logprobs.is_some() || !self.is_plain_greedy()),
+            next_token: self.tokens.get(end).copied().filter(|_| outputs == 0),
+            ..Span::default()
         };
-        Part { request: self.id, opening, span, first_row: 0, is_live: true }
+        Part { request: self.id, opening, span, first_row: 0, slots: Vec::new(), is_live: true }
+    }
+
+    /// Gives a new part what it needs of the past, from `tip` if that is in flight before it, and a slot for
+    /// the state after each token that a verdict may end at.
+    pub fn link(&self, part: &mut Part, tip: Option<&Part>, history_tokens: usize, states: &mut States) {
+        let start = part.positions().start;
+        let token = |position: usize| {
+            self.tokens
+                .get(position)
+                .or_else(|| tip.map(|tip| &tip.span.tokens[position - tip.positions().start]))
+        };
+        part.span.history =
+            (start.saturating_sub(history_tokens)..start).filter_map(token).copied().collect();
+        if states.is_recurrent() {
+            let state = tip.map_or_else(|| self.trail.state.clone(), |tip| tip.state_at(start));
+            let keep: Vec<_> =
+                (0..=part.drafts()).map(|_| states.take().expect("the plan fits the slots")).collect();
+            part.span.state = state.as_ref().map(Slot::index);
+            part.span.keep = keep.iter().map(Slot::index).collect();
+            part.slots = state.into_iter().chain(keep).collect();
+        }
     }
 
     /// Whether a part that was started ahead begins where, and with what, the verdict says that it should.
@@ -137,6 +180,7 @@ impl Sequence {
                 break;
             }
         }
+        self.trail.state = part.state_at(self.committed_tokens);
         self.strikes.clear_before(self.committed_tokens);
         Ok(())
     }

@@ -9,6 +9,12 @@ pub struct Settings {
     pub context_tokens: usize,
     /// Of the pool that all requests share. It must hold one whole context.
     pub kv_pages: usize,
+    /// For recurrent state, and otherwise zero. There must be two for each request that runs.
+    pub state_slots: usize,
+    /// How many of the tokens before a span the model wants with it.
+    pub history_tokens: usize,
+    /// The last stage guesses a token for each output row.
+    pub has_draft_layer: bool,
     /// The mean size of an expert's blob.
     pub expert_bytes: u64,
     /// The most requests that run at once.
@@ -43,6 +49,9 @@ impl Settings {
             geometry,
             context_tokens,
             kv_pages,
+            state_slots: 0,
+            history_tokens: 0,
+            has_draft_layer: false,
             expert_bytes,
             parallel: Self::DEFAULT_PARALLEL,
             queue_limit: Self::DEFAULT_QUEUE_LIMIT,
@@ -53,6 +62,11 @@ impl Settings {
             wrong_guess_every: 0,
             pull_shares: Vec::new(),
         }
+    }
+
+    /// Slots are large, so there are few beyond those that `parallel` requests need.
+    pub fn state_slots_for(parallel: usize) -> usize {
+        2 * parallel + 4
     }
 
     pub(crate) fn is_pipelined(&self) -> bool {

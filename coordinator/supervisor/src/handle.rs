@@ -23,7 +23,8 @@ pub struct Supervisor {
 }
 
 impl Supervisor {
-    /// Returns at once, in `Health::Loading`. Await `stop` before the process exits.
+    /// Returns at once, in `Health::Loading`. `model` is from `Settings::open_model`. Await `stop` before
+    /// the process exits.
     pub fn start(settings: Settings, model: Arc<Model>) -> Result<Arc<Self>> {
         settings.check()?;
         let spec = model.spec();

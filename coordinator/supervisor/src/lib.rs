@@ -17,5 +17,5 @@ pub use handle::Supervisor;
 pub use machine::Machine;
 pub use settings::{Settings, TestSettings};
 pub use terrace_scheduler::WindowRecord;
-pub use values::{Adapt, AdaptSignal, BadValue, Bytes, CacheSize, Device, Kv, PcieFrac, Simd};
+pub use values::{Adapt, AdaptSignal, BadValue, Bytes, CacheSize, Device, Kv, Mtp, PcieFrac, PleIo, Simd};
 pub use worker::probe;

@@ -1,6 +1,7 @@
 //! The values of flags that are more than a number. Each prints as it is typed.
 
 use std::fmt;
+use std::path::PathBuf;
 use std::str::FromStr;
 
 /// Text that is no value of its type.
@@ -157,6 +158,29 @@ impl fmt::Display for PcieFrac {
     }
 }
 
+/// Where the draft layer for multi-token prediction comes from.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub enum Mtp {
+    /// The model's own file, if it has one and drafting is on.
+    #[default]
+    Auto,
+    Off,
+    File(PathBuf),
+}
+
+impl FromStr for Mtp {
+    type Err = BadValue;
+
+    fn from_str(text: &str) -> Result<Self, BadValue> {
+        match normalized(text).as_str() {
+            "auto" => Ok(Self::Auto),
+            "off" => Ok(Self::Off),
+            "" => Err(bad("auto, off, or a GGUF file", text)),
+            _ => Ok(Self::File(text.into())),
+        }
+    }
+}
+
 /// Defines a choice among words, of which the first is the default.
 macro_rules! words {
     ($(#[$doc:meta])* $name:ident { $first:ident = $first_word:literal $(, $variant:ident = $word:literal)* }) => {
@@ -193,7 +217,11 @@ macro_rules! words {
 
 words! {
     /// How K and V are stored.
-    Kv { F16 = "f16", F32 = "f32" }
+    Kv { F16 = "f16", F32 = "f32", Int8 = "int8" }
+}
+words! {
+    /// Whether an n-gram table is read through the page cache.
+    PleIo { Cached = "cached", Direct = "direct" }
 }
 words! {
     /// When the swaps of the adaptive tier run.

@@ -63,10 +63,21 @@ impl Cost {
         })
     }
 
+    fn slope(&self) -> f64 {
+        self.line().map_or(PRIOR_SLOPE, |(_, slope)| slope)
+    }
+
+    /// Whether a token of this probability gains more as a guess, which if right hides half of a window,
+    /// than as a draft.
+    pub fn favours_guess(&self, probability: f32) -> bool {
+        let probability = f64::from(probability);
+        1.0 / (1.0 - probability / 2.0) > (1.0 + probability) / (1.0 + self.slope())
+    }
+
     /// How many of each request's drafts give the most tokens for the time, at most `room` in all. Any draft
     /// at all costs `gaps` round trips that queueing ahead would have hidden.
     pub fn choose(&self, drafts: &[Vec<Draft>], room: usize, gaps: u32) -> Vec<usize> {
-        let slope = self.line().map_or(PRIOR_SLOPE, |(_, slope)| slope);
+        let slope = self.slope();
         let mut tokens = drafts.len() as f64;
         let mut time = 1.0 + slope * (tokens - 1.0);
         let mut best = (tokens / time, 0);

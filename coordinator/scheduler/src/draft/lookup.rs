@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 
+use super::rate::Rates;
 use super::{Draft, Drafter};
 use crate::RequestId;
 
@@ -22,11 +23,6 @@ const CLASSES: [(bool, usize, f32); 9] = [
 const COPY_TOKENS: usize = 10;
 /// An edit is expected to take out, and to put in, at most this many tokens.
 const EDIT_TOKENS: usize = 8;
-/// A prior counts as this many observations.
-const PRIOR_WEIGHT: f32 = 8.0;
-/// What each observation leaves of the older ones: a request follows its text, the service its traffic.
-const REQUEST_DECAY: f32 = 0.97;
-const SERVICE_DECAY: f32 = 0.999;
 /// A search looks at this many earlier occurrences, each this far back.
 const SEARCH_OCCURRENCES: usize = 128;
 const SEARCH_TOKENS: usize = 64;
@@ -34,7 +30,6 @@ const SEARCH_TOKENS: usize = 64;
 #[derive(Default)]
 pub(crate) struct Lookup {
     texts: HashMap<RequestId, Text>,
-    /// Over all requests; the prior of each one's own rates.
     rates: Rates,
 }
 
@@ -47,7 +42,6 @@ struct Text {
     current: Option<Match>,
     /// Where the last copy broke: in its source, and in the text.
     edit: Option<(usize, usize)>,
-    rates: Rates,
 }
 
 /// The `tokens` before `source` equal those that the text ends with.
@@ -77,22 +71,6 @@ impl Match {
     }
 }
 
-/// Decayed (right, tried) counts for each class.
-#[derive(Default)]
-struct Rates([(f32, f32); CLASSES.len()]);
-
-impl Rates {
-    fn observe(&mut self, class: usize, is_right: bool, decay: f32) {
-        let (right, tried) = &mut self.0[class];
-        (*right, *tried) = (*right * decay + f32::from(is_right), *tried * decay + 1.0);
-    }
-
-    fn estimate(&self, class: usize, prior: f32) -> f32 {
-        let (right, tried) = self.0[class];
-        (right + prior * PRIOR_WEIGHT) / (tried + PRIOR_WEIGHT)
-    }
-}
-
 impl Text {
     fn index(&mut self, tokens: &[u32]) {
         for end in self.earlier.len()..=tokens.len() {
@@ -101,11 +79,15 @@ impl Text {
         }
     }
 
+    /// The position after a pair, and those after its earlier occurrences.
+    fn occurrences(&self, end: usize) -> impl Iterator<Item = usize> {
+        let ends = std::iter::successors(Some(end), |&end| Some(self.earlier[end]));
+        ends.take_while(|&end| end > 0).take(SEARCH_OCCURRENCES)
+    }
+
     /// The longest match for the end of `tokens`, and of equal ones the latest.
     fn search(&self, tokens: &[u32]) -> Option<Match> {
-        let occurrences = std::iter::successors(Some(tokens.len()), |&end| Some(self.earlier[end]));
-        let sources = occurrences.skip(1).take_while(|&end| end > 0).take(SEARCH_OCCURRENCES);
-        sources
+        self.occurrences(self.earlier[tokens.len()])
             .map(|source| Match::at(source, tokens, false))
             .max_by_key(|found| (found.tokens, found.source))
     }
@@ -126,7 +108,7 @@ impl Text {
 
     /// Follows the text to its end. Every new token tests the match that would have drafted it, so
     /// the rates are learned whether or not drafts are verified.
-    fn catch_up(&mut self, tokens: &[u32], service: &mut Rates) {
+    fn catch_up(&mut self, tokens: &[u32], mut observe: impl FnMut(usize, bool)) {
         let is_new = self.earlier.is_empty();
         let seen = if is_new { tokens.len() } else { self.earlier.len() - 1 };
         self.index(tokens);
@@ -136,8 +118,7 @@ impl Text {
         for position in seen..tokens.len() {
             if let Some(found) = self.current {
                 let is_right = tokens[found.source] == tokens[position];
-                self.rates.observe(found.class(), is_right, REQUEST_DECAY);
-                service.observe(found.class(), is_right, SERVICE_DECAY);
+                observe(found.class(), is_right);
                 if is_right {
                     self.current = Some(found.advanced());
                     continue;
@@ -151,23 +132,53 @@ impl Text {
     }
 }
 
-impl Drafter for Lookup {
-    fn draft(&mut self, request: RequestId, tokens: &[u32], limit: usize) -> Vec<Draft> {
-        let text = self.texts.entry(request).or_default();
-        text.catch_up(tokens, &mut self.rates);
-        let Some(found) = text.current else { return Vec::new() };
-        // A copy that reaches the end of the text goes on with what it has just copied.
-        let copied = tokens[found.source..].iter().cycle().take(limit);
+impl Lookup {
+    /// At most `limit` tokens to follow `tokens` and then `next`, which is not what `draft` has just proposed.
+    pub(super) fn draft_after(
+        &self,
+        request: RequestId,
+        tokens: &[u32],
+        next: u32,
+        limit: usize,
+    ) -> Vec<Draft> {
+        let found = self.texts.get(&request).and_then(|text| {
+            let latest = *text.latest.get(&[*tokens.last()?, next])?;
+            let matches =
+                text.occurrences(latest).map(|source| Match::at(source - 1, tokens, false).advanced());
+            matches.max_by_key(|found| (found.tokens, found.source))
+        });
+        found.map_or_else(Vec::new, |found| self.copy(request, found, tokens, &[next], limit))
+    }
+
+    /// A copy that reaches the end of the text, which is `tokens` and `assumed`, goes on with what it has copied.
+    fn copy(
+        &self,
+        request: RequestId,
+        found: Match,
+        tokens: &[u32],
+        assumed: &[u32],
+        limit: usize,
+    ) -> Vec<Draft> {
+        let copied = tokens[found.source..].iter().chain(assumed).cycle().take(limit);
         let classes = std::iter::successors(Some(found), |found| Some(found.advanced())).map(Match::class);
         let draft = |(&token, class): (&u32, usize)| Draft {
             token,
-            probability: text.rates.estimate(class, self.rates.estimate(class, CLASSES[class].2)),
+            probability: self.rates.estimate(request, class, CLASSES[class].2),
         };
         copied.zip(classes).map(draft).collect()
+    }
+}
+
+impl Drafter for Lookup {
+    fn draft(&mut self, request: RequestId, tokens: &[u32], limit: usize) -> Vec<Draft> {
+        let text = self.texts.entry(request).or_default();
+        text.catch_up(tokens, |class, is_right| self.rates.observe(request, class, is_right));
+        text.current.map_or_else(Vec::new, |found| self.copy(request, found, tokens, &[], limit))
     }
 
     fn forget(&mut self, request: RequestId) {
         self.texts.remove(&request);
+        self.rates.forget(request);
     }
 }
 

@@ -2,11 +2,14 @@
 
 mod cost;
 mod lookup;
+mod mtp;
+mod rate;
 
 pub(crate) use cost::Cost;
 pub(crate) use lookup::Lookup;
+pub(crate) use mtp::Mtp;
 
-use crate::RequestId;
+use crate::{Prediction, RequestId};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Draft {
@@ -19,6 +22,12 @@ pub(crate) struct Draft {
 pub(crate) trait Drafter: Send {
     /// At most `limit` tokens to follow `tokens`, which only ever grow from one call to the next.
     fn draft(&mut self, request: RequestId, tokens: &[u32], limit: usize) -> Vec<Draft>;
+
+    /// Called for each new token of an answer, the last of `tokens`, with the prediction of the row that gave it.
+    fn hear(&mut self, _request: RequestId, _tokens: &[u32], _prediction: Option<Prediction>) {}
+
+    /// Turns the present `drafts` into a forecast of those after the next token. Only probabilities count.
+    fn look_ahead(&self, _request: RequestId, _drafts: &mut Vec<Draft>) {}
 
     /// The request has ended.
     fn forget(&mut self, request: RequestId);

@@ -20,14 +20,36 @@ pub(super) struct Start {
     drafts: Vec<Draft>,
 }
 
+impl Start {
+    /// It builds on a window that has had no verdict.
+    pub fn is_ahead(&self) -> bool {
+        self.opening != Opening::Last
+    }
+}
+
 impl Planner {
     /// From the sequence's last token.
-    pub(super) fn start(&mut self, sequence: &Sequence) -> Start {
+    pub(super) fn start(&mut self, sequence: &Sequence, is_alone: bool) -> Start {
         let position = sequence.tokens.len() - 1;
-        let limit = if sequence.strikes.is_suspect() { 0 } else { self.settings.spec_tokens - 1 };
-        let drafts =
-            if limit > 0 { self.drafter.draft(sequence.id, &sequence.tokens, limit) } else { Vec::new() };
+        let may_draft = self.settings.spec_tokens > 1 && !sequence.strikes.is_suspect();
+        // One more than fits shows whether anything would be left to guess with.
+        let mut drafts = if may_draft {
+            self.drafter.draft(sequence.id, &sequence.tokens, self.settings.spec_tokens)
+        } else {
+            Vec::new()
+        };
+        if is_alone && matches!(drafts[..], [only] if self.is_better_as_guess(only)) {
+            drafts.clear();
+        }
         self.start_at(sequence, position, Opening::Last, sequence.tokens[position], drafts)
+    }
+
+    /// A single draft can be verified in this window, or start the next one early.
+    fn is_better_as_guess(&self, draft: Draft) -> bool {
+        self.settings.is_pipelined()
+            && self.settings.spec_min_p > 0.0
+            && draft.probability >= self.settings.pipeline_theta
+            && self.cost.favours_guess(draft.probability)
     }
 
     /// From the argmax of `tip`'s last row, which needs no round trip through the coordinator. The drafts
@@ -41,7 +63,8 @@ impl Planner {
             && requests.pool.grow(&mut sequence.lease, position + 1) > position;
         can_follow.then(|| {
             let opening = Opening::Follows { row: tip.first_row + tip.span.outputs as usize - 1 };
-            let drafts = self.start(sequence).drafts;
+            let mut drafts = self.start(sequence, false).drafts;
+            self.drafter.look_ahead(sequence.id, &mut drafts);
             self.start_at(sequence, position, opening, 0, drafts)
         })
     }
@@ -77,19 +100,26 @@ impl Planner {
         drafts: Vec<Draft>,
     ) -> Start {
         let likely = drafts.into_iter().take_while(|draft| draft.probability >= self.settings.spec_min_p);
-        let drafts = likely.take(sequence.end_position() - position - 1).collect();
+        let drafts =
+            likely.take(self.settings.spec_tokens.min(sequence.end_position() - position) - 1).collect();
         Start { request: sequence.id, position, opening, token, drafts }
     }
 
     /// How many of each start's drafts to verify, leaving a token and a row for each of `prefills`.
-    pub(super) fn draft_sizes(&self, starts: &[Start], prefills: usize, gaps: u32) -> Vec<usize> {
+    pub(super) fn draft_sizes(
+        &self,
+        starts: &[Start],
+        prefills: usize,
+        spare_slots: usize,
+        gaps: u32,
+    ) -> Vec<usize> {
         let geometry = &self.settings.geometry;
         let mut limit =
             GRAPH_TOKENS.max(self.settings.spec_tokens).min(geometry.output_rows).min(geometry.window_tokens);
         if starts.len() <= geometry.cpu_tokens {
             limit = limit.min(geometry.cpu_tokens);
         }
-        let room = limit.saturating_sub(starts.len() + prefills);
+        let room = limit.saturating_sub(starts.len() + prefills).min(spare_slots);
         let drafts: Vec<_> = starts.iter().map(|start| start.drafts.clone()).collect();
         if self.settings.spec_min_p == 0.0 {
             Cost::choose_all(&drafts, room)
@@ -98,10 +128,16 @@ impl Planner {
         }
     }
 
-    pub(super) fn decode(&self, starts: Vec<Start>, prefills: usize, requests: &mut Requests) -> Vec<Part> {
+    pub(super) fn decode(
+        &self,
+        starts: Vec<Start>,
+        prefills: usize,
+        spare_slots: usize,
+        requests: &mut Requests,
+    ) -> Vec<Part> {
         let could_follow = self.settings.geometry.stages == 1
             && starts.iter().all(|start| requests.running[&start.request].is_plain_greedy());
-        let sizes = self.draft_sizes(&starts, prefills, could_follow.into());
+        let sizes = self.draft_sizes(&starts, prefills, spare_slots, could_follow.into());
         let part = |(start, size): (Start, usize)| {
             let sequence = requests.running.get_mut(&start.request)?;
             let size = if matches!(start.opening, Opening::Follows { .. }) { 0 } else { size };

@@ -7,10 +7,10 @@ use std::ops::Range;
 
 use decode::Start;
 
-use crate::draft::{Cost, Drafter, Lookup};
+use crate::draft::{Cost, Drafter, Lookup, Mtp};
 use crate::pipeline::{Flight, Opening, Part, Pipeline};
 use crate::requests::Requests;
-use crate::{RequestId, Settings};
+use crate::{Prediction, RequestId, Settings};
 
 /// After a window with prefill, the streams have the stages to themselves for its time divided by this.
 const STREAMS_TIME_DIVISOR: u64 = 4;
@@ -46,7 +46,10 @@ impl<'a> Candidates<'a> {
                 _ if position == sequence.end_position() => {}
                 0 => candidates.awaiting.extend(tip),
                 1 => candidates.ready.push(sequence.id),
-                _ => candidates.prefills.push((sequence.id, position..sequence.known_end())),
+                _ => {
+                    let end = sequence.known_end().min(sequence.trail.next_snapshot(position));
+                    candidates.prefills.push((sequence.id, position..end));
+                }
             }
         }
         candidates.ready.sort_by_key(|id| requests.running[id].last_window);
@@ -57,8 +60,8 @@ impl<'a> Candidates<'a> {
 impl Planner {
     pub fn new(settings: Settings) -> Self {
         Self {
+            drafter: if settings.has_draft_layer { Box::<Mtp>::default() } else { Box::<Lookup>::default() },
             settings,
-            drafter: Box::<Lookup>::default(),
             cost: Cost::default(),
             guesses: 0,
             streams_until_ns: 0,
@@ -78,7 +81,10 @@ impl Planner {
             candidates.prefills.retain(|(_, positions)| positions.len() <= SHORT_PREFILL_TOKENS);
         }
         let Some(starts) = self.starts(&candidates, requests) else { return Vec::new() };
-        let mut parts = self.decode(starts, candidates.prefills.len(), requests);
+        let Some(spare_slots) = self.slots_for_drafts(&starts, &candidates, requests) else {
+            return Vec::new();
+        };
+        let mut parts = self.decode(starts, candidates.prefills.len(), spare_slots, requests);
         prefill::fill(&self.settings.geometry, &mut parts, candidates.prefills, has_streams, requests);
         parts
     }
@@ -92,20 +98,49 @@ impl Planner {
         }
     }
 
+    /// A request has got a new token, the last of `tokens`.
+    pub fn hear(&mut self, request: RequestId, tokens: &[u32], prediction: Option<Prediction>) {
+        self.drafter.hear(request, tokens, prediction);
+    }
+
     pub fn forget(&mut self, request: RequestId) {
         self.drafter.forget(request);
+    }
+
+    /// The state slots that are left once each part has one. `None` holds the window back, which happens only
+    /// while another is in flight.
+    fn slots_for_drafts(
+        &self,
+        starts: &[Start],
+        candidates: &Candidates<'_>,
+        requests: &Requests,
+    ) -> Option<usize> {
+        let (states, parts) = (&requests.states, starts.len() + candidates.prefills.len());
+        let ahead = starts.iter().filter(|start| start.is_ahead()).count();
+        if parts > if ahead > 0 { states.spare() } else { states.available() } {
+            return None;
+        }
+        // Streams that are left out need theirs for the other window, and so does a guess.
+        let left = states.spare().saturating_sub(ahead + candidates.ready.len() + candidates.prefills.len());
+        let half = states.spare_at_rest(requests.running.len()).div_ceil(2).saturating_sub(parts);
+        Some(if self.settings.is_pipelined() { left.min(half) } else { left })
     }
 
     /// The streams that take part in the next window. `None` holds the whole window back.
     fn starts(&mut self, candidates: &Candidates<'_>, requests: &mut Requests) -> Option<Vec<Start>> {
         let Candidates { ready, awaiting, prefills } = candidates;
-        let mut starts: Vec<_> = ready.iter().map(|id| self.start(&requests.running[id])).collect();
+        let is_alone = requests.running.len() == 1;
+        let mut starts: Vec<_> = ready.iter().map(|id| self.start(&requests.running[id], is_alone)).collect();
         if !self.settings.is_pipelined() {
             // A stream that is left out would get only every other window.
             for tip in awaiting {
                 starts.push(self.follow(tip, requests)?);
             }
-            if !awaiting.is_empty() && self.draft_sizes(&starts, 0, 2).iter().any(|&size| size > 0) {
+            let spare_slots =
+                requests.states.spare_at_rest(requests.running.len()).saturating_sub(starts.len());
+            if !awaiting.is_empty()
+                && self.draft_sizes(&starts, 0, spare_slots, 2).iter().any(|&size| size > 0)
+            {
                 return None;
             }
         } else if ready.is_empty() && prefills.is_empty() {

@@ -47,6 +47,10 @@ impl Scheduler {
             settings.kv_pages * PAGE_TOKENS >= settings.context_tokens,
             "the KV pool must hold a context"
         );
+        assert!(
+            settings.state_slots == 0 || settings.state_slots >= 2 * settings.parallel,
+            "each request needs a state slot to read and one to write"
+        );
         Self {
             residency,
             requests: Requests::new(&settings),
@@ -170,7 +174,11 @@ impl Scheduler {
         self.planner.plan(self.now_ns, &mut self.requests, &self.pipeline)
     }
 
-    fn dispatch(&mut self, parts: Vec<Part>) {
+    fn dispatch(&mut self, mut parts: Vec<Part>) {
+        for part in &mut parts {
+            let (sequence, tip) = (&self.requests.running[&part.request], self.pipeline.tip(part.request));
+            sequence.link(part, tip, self.settings.history_tokens, &mut self.requests.states);
+        }
         let index = self.pipeline.start(parts);
         let flight = &self.pipeline.flights[index];
         for part in &flight.parts {

@@ -53,6 +53,7 @@ impl Scheduler {
             WorkerId::Stage(_) => {
                 self.requests.ids().into_iter().for_each(|id| self.rewind(id));
                 self.requests.pool.clear_cache();
+                self.requests.states.clear_snapshots();
             }
         }
     }

@@ -7,7 +7,7 @@ use terrace_proto::worker::{Finished, Report};
 use super::{Presence, Scheduler};
 use crate::pipeline::{Flight, Part, State};
 use crate::sequence::Rows;
-use crate::{Action, WindowRecord};
+use crate::{Action, Prediction, WindowRecord};
 
 impl Scheduler {
     pub(super) fn finished(&mut self, stage: usize, finished: Finished, logits: &[f32]) {
@@ -34,30 +34,36 @@ impl Scheduler {
                 self.send_window(index);
             } else {
                 let flight = self.pipeline.flights.remove(index);
-                let rows = Rows { argmax: &finished.argmax, logits, vocab: self.settings.geometry.vocab };
-                record.accepted = self.verdict(&flight, rows, report.finished_ns);
+                let rows = Rows {
+                    argmax: &finished.argmax,
+                    logits,
+                    vocab: self.settings.geometry.vocab,
+                    draft_tokens: &finished.draft_tokens,
+                    draft_probabilities: &finished.draft_probabilities,
+                };
+                self.verdict(&flight, rows, &mut record);
             }
         }
         self.actions.push_back(Action::Record(record));
     }
 
-    /// Returns how many drafts survived.
-    fn verdict(&mut self, flight: &Flight, rows: Rows<'_>, ended_ns: u64) -> usize {
-        let accepted = flight.live_parts().map(|part| self.commit(part, rows)).sum();
-        let gap_ns = self.meter.add_verdict(flight, ended_ns);
+    fn verdict(&mut self, flight: &Flight, rows: Rows<'_>, record: &mut WindowRecord) {
+        record.accepted =
+            flight.live_parts().map(|part| self.commit(part, rows, &mut record.predictions)).sum();
+        let gap_ns = self.meter.add_verdict(flight, record.report.finished_ns);
         self.meter.windows.drafted += flight.live_parts().map(Part::drafts).sum::<usize>() as u64;
-        self.meter.windows.accepted += accepted as u64;
+        self.meter.windows.accepted += record.accepted as u64;
         self.planner.observe(self.now_ns, flight, gap_ns);
         self.residency.retired(flight.id);
         self.residency.tick();
-        accepted
     }
 
     /// Sends the tokens that a part yields, and rolls back a guess that they refute. Returns how many of its
     /// drafts survived.
-    fn commit(&mut self, part: &Part, rows: Rows<'_>) -> usize {
+    fn commit(&mut self, part: &Part, rows: Rows<'_>, predictions: &mut Vec<Prediction>) -> usize {
         let request = part.request;
         let Some(sequence) = self.requests.running.get_mut(&request) else { return 0 };
+        let known_tokens = sequence.tokens.len();
         let committed = sequence.commit(part, rows, &mut self.scratch, |output| {
             self.requests.counts.generated_tokens += u64::from(matches!(output, Output::Token { .. }));
             self.actions.push_back(Action::Output { request, output });
@@ -67,7 +73,13 @@ impl Scheduler {
             self.end(request, Err(error));
             return 0;
         }
-        self.requests.pool.publish(&mut sequence.lease, &sequence.tokens[..sequence.committed_tokens]);
+        for new in known_tokens..sequence.tokens.len() {
+            let prediction = rows.prediction(part, new - 1);
+            self.planner.hear(request, &sequence.tokens[..=new], prediction);
+            predictions.extend(prediction);
+        }
+        self.requests.publish(request);
+        let sequence = &self.requests.running[&request];
         let rejected = part.positions().end - sequence.committed_tokens;
         if let Some(reason) = sequence.finish() {
             self.end(request, Ok(reason));
@@ -93,6 +105,7 @@ impl Scheduler {
             aborted: flight.state != State::Running,
             swaps: swaps - std::mem::replace(&mut self.recorded_swaps, swaps),
             report,
+            predictions: Vec::new(),
         }
     }
 }

@@ -22,6 +22,7 @@ pub fn settings(stages: usize) -> Settings {
         peers: 1,
         layers: stages,
         hidden: 32,
+        streams: 1,
         vocab: VOCAB,
         experts: EXPERTS,
         experts_used: 1,
@@ -295,6 +296,7 @@ impl Rig {
             used_experts,
             use_counts: vec![1],
             report: Some(report),
+            ..Finished::default()
         };
         stage.reports.push_back((finished, logits));
     }

@@ -7,6 +7,7 @@ use anyhow::{Result, ensure};
 use terrace_model::Spec;
 use terrace_proto::worker::DeviceInfo;
 use terrace_proto::{Geometry, PAGE_TOKENS, WorkerId};
+use terrace_scheduler::Settings as Scheduling;
 
 use super::cores::{self, Cores, Role};
 use crate::{CacheSize, Machine, PcieFrac, Settings};
@@ -46,6 +47,8 @@ pub struct Layout {
     pub geometry: Geometry,
     pub context_tokens: usize,
     pub kv_pages: usize,
+    /// Zero unless the model is recurrent.
+    pub state_slots: usize,
     /// For each stage, the share of its misses that it reads in place. `None` balances link and CPU.
     pub pull_shares: Vec<Option<f32>>,
     pub parts: BTreeMap<WorkerId, Part>,
@@ -83,6 +86,7 @@ impl Layout {
             geometry: geometry(settings, spec, stages.iter().any(|stage| stage.card.is_some())),
             context_tokens,
             kv_pages: context_tokens.div_ceil(PAGE_TOKENS) + settings.parallel,
+            state_slots: if spec.is_recurrent() { Scheduling::state_slots_for(settings.parallel) } else { 0 },
             pull_shares,
             parts: devices.iter().zip(cores::share(machine, &roles, settings.threads)).map(part).collect(),
         })
@@ -124,6 +128,7 @@ fn geometry(settings: &Settings, spec: &Spec, on_card: bool) -> Geometry {
         peers: usize::from(settings.peer_device.is_some()),
         layers: spec.layers.len(),
         hidden: spec.hidden,
+        streams: spec.streams,
         vocab: spec.vocab,
         experts: spec.experts,
         experts_used: spec.experts_used,
@@ -133,28 +138,29 @@ fn geometry(settings: &Settings, spec: &Spec, on_card: bool) -> Geometry {
     }
 }
 
-/// The first layer of each stage, and then the number of layers.
+/// The first layer of each stage, and then the number of layers. A draft layer stays with the last main one.
 fn split(settings: &Settings, spec: &Spec, stages: &[&Opened]) -> Result<Vec<usize>> {
-    let layers = spec.layers.len();
+    let layers = spec.main_layers();
     ensure!(
         stages.len() <= layers,
         "--device names {} stages, but the model has only {layers} layers",
         stages.len()
     );
     let inner = if settings.layer_split.is_empty() {
-        let layer_bytes =
-            spec.layers.iter().map(|layer| layer.trunk_bytes() + spec.experts * layer.experts.layout.bytes);
+        // The draft layer does not count, since --mtp must not move the split.
+        let layer_bytes = spec.layers[..layers]
+            .iter()
+            .map(|layer| layer.trunk_bytes() + spec.experts * layer.experts.layout.bytes);
         split_by_weight(&layer_bytes.map(|bytes| bytes as f64).collect::<Vec<_>>(), &memory_weights(stages))
     } else {
         settings.layer_split.clone()
     };
-    let bounds = [&[0], &inner[..], &[layers]].concat();
     ensure!(
-        bounds.is_sorted_by(|a, b| a < b),
+        [&[0], &inner[..], &[layers]].concat().is_sorted_by(|a, b| a < b),
         "--layer-split is {inner:?}, but must rise, from at least 1 to at most {}",
         layers - 1
     );
-    Ok(bounds)
+    Ok([&[0], &inner[..], &[spec.layers.len()]].concat())
 }
 
 /// Total memory and not free memory, so that every start splits alike: on unlike stages, the bits depend on it.

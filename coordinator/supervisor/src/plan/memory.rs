@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Result, ensure};
-use terrace_model::Spec;
+use terrace_model::{Layer, Mixer, Spec};
 use terrace_proto::worker::Loaded;
 use terrace_proto::{PAGE_TOKENS, WorkerId};
 use terrace_residency::{Budget, Plan, Sizing, StageSizing};
@@ -113,7 +113,8 @@ impl Room {
             }
         }
         let experts = Plan::new(&sizing);
-        let describe = |(&worker, part)| self.describe(worker, part, &loaded[&worker], &experts);
+        let kv = if layout.state_slots > 0 { "KV and states" } else { "KV" };
+        let describe = |(&worker, part)| self.describe(kv, worker, part, &loaded[&worker], &experts);
         let mut parts: Vec<_> = layout.parts.iter().collect();
         parts.sort_by_key(|(worker, _)| listing_order(**worker));
         let summary = parts.into_iter().map(describe).collect();
@@ -128,7 +129,7 @@ impl Room {
         Ok(MemoryPlan { experts, summary, warning })
     }
 
-    fn describe(&self, worker: WorkerId, part: &Part, loaded: &Loaded, plan: &Plan) -> String {
+    fn describe(&self, kv: &str, worker: WorkerId, part: &Part, loaded: &Loaded, plan: &Plan) -> String {
         let size = plan.size(worker);
         let percent = 100.0 * size.places as f64 / plan.experts() as f64;
         let experts =
@@ -149,7 +150,7 @@ impl Room {
             }
             WorkerId::Peer => format!("scratch {}, cache for {experts}", Bytes(loaded.scratch_bytes)),
             WorkerId::Stage(_) => format!(
-                "layers {} to {}, trunk {}, KV {}, scratch {}, cache for {experts}",
+                "layers {} to {}, trunk {}, {kv} {}, scratch {}, cache for {experts}",
                 part.layers.start,
                 part.layers.end - 1,
                 Bytes(loaded.trunk_bytes),
@@ -184,16 +185,27 @@ fn slot_bytes(layout: &Layout, card: Option<u32>, plan: &Plan) -> u64 {
     on(layout, card).map(|(worker, _)| plan.size(worker).bytes).sum()
 }
 
-fn trunk_and_kv_bytes(settings: &Settings, spec: &Spec, layout: &Layout, part: &Part) -> u64 {
-    let value_bytes = match settings.kv {
-        Kv::F16 => 2,
-        Kv::F32 => 4,
+/// With the recurrent states.
+pub(super) fn trunk_and_kv_bytes(settings: &Settings, spec: &Spec, layout: &Layout, part: &Part) -> u64 {
+    let layer_bytes =
+        |layer: &Layer| layer.trunk_bytes() + layout.kv_pages * page_bytes(settings.kv, spec, layer);
+    let layers: usize = spec.layers[part.layers.clone()].iter().map(layer_bytes).sum();
+    let head = if part.layers.end == spec.layers.len() { spec.head_bytes() } else { 0 };
+    (layers + layout.state_slots * spec.state_bytes(part.layers.clone()) + head) as u64
+}
+
+/// An int8 head has a scale, and an indexer an f32 key for each position and each block.
+fn page_bytes(kv: Kv, spec: &Spec, layer: &Layer) -> usize {
+    let Mixer::Attention(attention) = &layer.mixer else { return 0 };
+    let head_bytes = match kv {
+        Kv::F32 => 4 * spec.head_size,
+        Kv::F16 => 2 * spec.head_size,
+        Kv::Int8 => spec.head_size + 4,
     };
-    let kv_bytes = layout.kv_pages * PAGE_TOKENS * 2 * spec.kv_heads * spec.head_size * value_bytes;
-    let layers: usize =
-        spec.layers[part.layers.clone()].iter().map(|layer| layer.trunk_bytes() + kv_bytes).sum();
-    let head = if part.layers.end == spec.layers.len() { spec.output.shape.tiled_bytes() } else { 0 };
-    (layers + head) as u64
+    let indexer = spec.indexer.filter(|_| attention.indexer.is_some());
+    let index_floats =
+        indexer.map_or(0, |shape| shape.head_size * (PAGE_TOKENS + PAGE_TOKENS / shape.block_tokens));
+    2 * PAGE_TOKENS * spec.kv_heads * head_bytes + 4 * index_floats
 }
 
 /// Returns the bytes that are left over.

@@ -82,7 +82,7 @@ impl Shell {
         inbox: Inbox,
         health: watch::Sender<Health>,
     ) -> Result<Self> {
-        let startup = Startup::new(&settings.model)?;
+        let startup = Startup::new(&settings)?;
         let crew = Crew::new(&settings, inbox.clone())?;
         Ok(Self {
             recovery: Recovery::new(crew.ids()),

@@ -5,9 +5,9 @@ use std::time::Duration;
 use terrace_engine::{Error, ExpertMap, Health, Status, WorkerStatus};
 use terrace_proto::worker::Signal;
 use terrace_proto::{Place, WorkerId};
-use terrace_scheduler::WindowRecord;
+use terrace_scheduler::{Prediction, WindowRecord};
 use tokio::sync::watch;
-use tracing::{debug, info};
+use tracing::{debug, info, trace};
 
 use super::Shell;
 use crate::{Device, notify};
@@ -107,9 +107,10 @@ impl Shell {
         let signals: String = self.crew.ids().into_iter().filter_map(signal).collect();
         let settings = &self.settings;
         let wait = if settings.adapt_wait { " with --adapt-wait" } else { "" };
+        let mtp = if self.model.spec().draft.is_some() { " with MTP" } else { "" };
         let depth = if settings.devices.len() > 1 { settings.pipeline_windows } else { 1 };
         info!(
-            "adaptive tier: {}{wait}{signals}; windows: --spec {}, {depth} in the pipeline",
+            "adaptive tier: {}{wait}{signals}; windows: --spec {}{mtp}, {depth} in the pipeline",
             settings.adapt, settings.spec
         );
         info!("loaded in {:.2?}", self.now());
@@ -180,4 +181,7 @@ pub fn log_window(record: &WindowRecord) {
         peer_wait_us = us(report.peer_wait_ns),
         copy_wait_us = us(report.copy_wait_ns),
     );
+    for &Prediction { position, token, guess, probability } in &record.predictions {
+        trace!(position, token, guess, probability, "draft");
+    }
 }

@@ -51,6 +51,9 @@ impl Serving {
         let blob_bytes: usize = spec.layers.iter().map(|layer| layer.experts.layout.bytes).sum();
         let expert_bytes = (blob_bytes / spec.layers.len()) as u64;
         let scheduling = terrace_scheduler::Settings {
+            state_slots: layout.state_slots,
+            history_tokens: spec.history_tokens(),
+            has_draft_layer: spec.draft.is_some(),
             parallel: settings.parallel,
             queue_limit: settings.max_queue,
             spec_tokens: settings.spec,

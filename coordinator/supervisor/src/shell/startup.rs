@@ -19,11 +19,11 @@ use super::{Inbox, Message, Shell};
 use crate::plan::{Layout, MemoryPlan, Opened, Room};
 use crate::policy::Cause;
 use crate::worker::{Call, open_call};
-use crate::{AdaptSignal, Bytes, Device, Kv, Machine, Settings, Simd};
+use crate::{AdaptSignal, Bytes, Device, Kv, Machine, Mtp, PleIo, Settings, Simd};
 
 pub struct Startup {
-    model_path: PathBuf,
-    model_stamp: Stamp,
+    model: Source,
+    draft_layer: Option<Source>,
     /// Workers inherit these two, so they are made before the first one starts.
     store: Arc<MemoryFile>,
     bulk: MemoryFile,
@@ -47,12 +47,27 @@ fn stamp(path: &Path) -> Result<Stamp> {
     Ok((meta.ino(), meta.size(), meta.mtime(), meta.mtime_nsec()))
 }
 
+/// A file that workers load, as it was when the service started.
+struct Source(PathBuf, Stamp);
+
+impl Source {
+    fn new(path: &Path) -> Result<Self> {
+        Ok(Self(path.into(), stamp(path)?))
+    }
+
+    fn unchanged_path(&self) -> Result<String> {
+        let Self(path, first) = self;
+        ensure!(stamp(path)? == *first, "{} has changed since the service started", path.display());
+        Ok(path.to_str().with_context(|| format!("{} is not a UTF-8 path", path.display()))?.into())
+    }
+}
+
 impl Startup {
-    pub fn new(model_path: &Path) -> Result<Self> {
+    pub fn new(settings: &Settings) -> Result<Self> {
         let memory = |name| MemoryFile::new(name).context("cannot create shared memory");
         Ok(Self {
-            model_path: model_path.into(),
-            model_stamp: stamp(model_path)?,
+            model: Source::new(&settings.model)?,
+            draft_layer: if let Mtp::File(path) = &settings.mtp { Some(Source::new(path)?) } else { None },
             store: Arc::new(memory("terrace-store")?),
             bulk: memory("terrace-mailboxes")?,
             arranged: None,
@@ -79,18 +94,14 @@ impl Startup {
 
     fn load_request(&self, settings: &Settings, id: WorkerId, epoch: u32) -> Result<Option<LoadRequest>> {
         let Some(Arranged { layout, board, .. }) = &self.arranged else { return Ok(None) };
-        let path = &self.model_path;
-        ensure!(stamp(path)? == self.model_stamp, "{} has changed since the service started", path.display());
         let part = &layout.parts[&id];
         let kv_type = match settings.kv {
             Kv::F16 => KvType::F16,
             Kv::F32 => KvType::F32,
+            Kv::Int8 => KvType::Int8,
         };
         Ok(Some(LoadRequest {
-            model_path: path
-                .to_str()
-                .with_context(|| format!("{} is not a UTF-8 path", path.display()))?
-                .into(),
+            model_path: self.model.unchanged_path()?,
             worker: id.index() as u32,
             epoch,
             board_name: board.name().into(),
@@ -108,6 +119,9 @@ impl Startup {
             kv_type: kv_type.into(),
             kv_pages: layout.kv_pages as u32,
             context_tokens: layout.context_tokens as u32,
+            state_slots: layout.state_slots as u32,
+            mtp_path: self.draft_layer.as_ref().map(Source::unchanged_path).transpose()?,
+            direct_ngrams: settings.ple_io == PleIo::Direct,
         }))
     }
 
