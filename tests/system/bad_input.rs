@@ -7,7 +7,7 @@ use std::path::Path;
 use terrace_model::gguf::Header;
 use terrace_scalar::TensorType;
 
-use crate::common::models::{self, Architecture, Synthetic, VOCAB};
+use crate::common::models::{self, Architecture, DraftHead, Synthetic, VOCAB};
 use crate::common::{Completion, Device, Process, Sandbox, Server, assert_same_bits};
 
 const SERVE: &str = "serve --log-level warn --listen 0 --grpc-listen 0";
@@ -73,6 +73,23 @@ fn an_unknown_architecture() {
         header.set("general.architecture", "mamba")
     });
     assert_model_refused(&model, &["architecture \"mamba\"", "granitemoe, qwen3moe"]);
+}
+
+#[test]
+fn a_draft_layer_that_does_not_fit() {
+    let settings = Synthetic { draft: DraftHead::Random, ..Synthetic::new(Architecture::Qwen35Moe) };
+    let (model, draft) = models::apart(settings);
+    let (_, narrow) = models::apart(Synthetic { hidden: 128, ..settings });
+    for (mtp, cause) in [
+        (&*narrow, "the hidden size is 128 here, and 256 in the model"),
+        (&*model, "no draft layer"),
+        (&Sandbox::default().path("absent.gguf"), "no such file"),
+    ] {
+        let mtp = mtp.to_str().unwrap();
+        let process = Process::start(&format!("{SERVE} --device host --mtp {mtp}"), &model, |_| ());
+        assert_refused(process, &[mtp, cause]);
+    }
+    assert_model_refused(&draft, &["a draft layer alone"]);
 }
 
 #[test]

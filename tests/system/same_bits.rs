@@ -2,9 +2,10 @@
 
 use std::path::Path;
 
+use terrace_scalar::TensorType;
 use terrace_simd::Level;
 
-use crate::common::models::{self, Architecture, Mix, Synthetic};
+use crate::common::models::{self, Architecture, DraftHead, Mix, Synthetic};
 use crate::common::{Completion, Device, Server, Token, assert_same_bits};
 
 /// Experts stay where they start, and each window of decode has one token.
@@ -115,7 +116,90 @@ fn every_type_and_head_size(device: Device) {
     }
 }
 
-crate::on_each_device!(q4_k_m_on_every_path, every_type_and_head_size);
+/// The state crosses chunks, and the indexer has four times as many blocks as it keeps.
+fn hybrid_on_every_path(architecture: Architecture, device: Device) {
+    let model = models::synthetic(Synthetic::new(architecture));
+    let baseline = Baseline::new(&model, device, "f16", Completion::new(models::prompt(140, 1), 12));
+    baseline.check_placements();
+    baseline.check_simd_levels_and_threads();
+    baseline.check_chunks();
+    check_prefill_against_decode(&baseline.server("--expert-cache 25%"), &models::prompt(110, 2), 40);
+}
+
+fn qwen35moe_on_every_path(device: Device) {
+    hybrid_on_every_path(Architecture::Qwen35Moe, device);
+}
+
+fn qwen4exp_on_every_path(device: Device) {
+    hybrid_on_every_path(Architecture::Qwen4Exp, device);
+}
+
+/// At the real models' head sizes, in every type, and with the draft layer running behind each window.
+fn hybrids_in_every_form(device: Device) {
+    for (architecture, kv) in [(Architecture::Qwen35Moe, "f32"), (Architecture::Qwen4Exp, "int8")] {
+        let settings = Synthetic {
+            mix: Mix::EveryType,
+            heads: 3,
+            kv_heads: 1,
+            head_size: 256,
+            small_head_size: 128,
+            experts: 4,
+            experts_used: 2,
+            draft: DraftHead::Random,
+            ..Synthetic::new(architecture)
+        };
+        let (model, draft) = models::apart(settings);
+        let baseline = Baseline::new(&model, device, kv, Completion::new(models::prompt(132, 3), 4));
+        let server =
+            baseline.check(&format!("--expert-cache 25% --prefill-chunk 9 --mtp {}", draft.display()));
+        check_prefill_against_decode(&server, &models::prompt(120, 4), 16);
+    }
+}
+
+fn merged_tensors_change_nothing(device: Device) {
+    for architecture in [Architecture::Qwen35Moe, Architecture::Qwen4Exp] {
+        let settings = Synthetic { mix: Mix::All(TensorType::Q4K), ..Synthetic::new(architecture) };
+        let [apart, merged] = [false, true].map(|merged| models::synthetic(Synthetic { merged, ..settings }));
+        let baseline = Baseline::new(&apart, device, "f16", Completion::new(models::prompt(40, 5), 4));
+        Baseline { model: &merged, ..baseline }.check("--expert-cache 25%");
+    }
+}
+
+/// Its rounding moves the answer a little, and in the same way on every path.
+fn int8_kv_on_every_path(device: Device) {
+    let (model, request) = (models::tiny(), Completion::new(models::prompt(140, 1), 12));
+    let baseline = Baseline::new(&model, device, "int8", request.clone());
+    baseline.check_simd_levels_and_threads();
+    baseline.check_chunks();
+    check_prefill_against_decode(&baseline.server("--expert-cache 25%"), &models::prompt(110, 2), 40);
+
+    let exact = Baseline::new(&model, device, "f32", request);
+    let prompt = baseline.tokens.iter().zip(&exact.tokens).take(139);
+    let mut errors: Vec<_> = prompt.map(|(rounded, exact)| (rounded.logprob - exact.logprob).abs()).collect();
+    errors.sort_by(f32::total_cmp);
+    let median = errors[errors.len() / 2];
+    println!("int8 moves the median logprob by {median}");
+    assert!(median > 0.0 && median < 0.25, "{median}");
+}
+
+crate::on_each_device!(
+    q4_k_m_on_every_path,
+    every_type_and_head_size,
+    qwen35moe_on_every_path,
+    qwen4exp_on_every_path,
+    hybrids_in_every_form,
+    merged_tensors_change_nothing,
+    int8_kv_on_every_path,
+);
+
+#[test]
+fn ngram_rows_are_the_same_past_the_page_cache() {
+    // The build's folder is on a disk, as the temporary one may not be.
+    let model = tempfile::NamedTempFile::new_in(env!("CARGO_TARGET_TMPDIR")).unwrap().into_temp_path();
+    Synthetic::new(Architecture::Qwen4Exp).write(&model).unwrap();
+    Baseline::new(&model, Device::Host, "f16", Completion::new(models::prompt(40, 5), 4))
+        .check("--ple-io direct");
+}
 
 /// Equal bits would prove little if an expert or a piece of attention could not change them.
 #[test]

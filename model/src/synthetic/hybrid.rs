@@ -28,8 +28,7 @@ impl Synthetic {
 
     /// Embeddings this much larger than a block's output decide about 70% of the next tokens alone.
     pub(super) fn apt_embedding_size(&self) -> f32 {
-        let gain = if self.architecture == Architecture::Qwen4Exp { 4.0 } else { 3.5 };
-        gain * (self.layers as f32).sqrt()
+        6.0 * (self.layers as f32).sqrt()
     }
 
     fn shared_width(&self) -> usize {

@@ -32,7 +32,10 @@ impl<'a> Plan<'a> {
             Architecture::Qwen4Exp => plan.hyper_head("output_hc"),
             _ => plan.add("output_norm", &[model.hidden], Weights::OutputNorm),
         }
-        if !is_tied {
+        if model.architecture == Architecture::Qwen4Exp && model.draft == DraftHead::Apt {
+            // Gates and the mean over the streams shrink the head's input, and a draft should be confident.
+            plan.add("output", &table, Weights::Embedding(4.0 / (model.hidden as f32).sqrt()));
+        } else if !is_tied {
             plan.matrix("output", &table, Q6K);
         }
         plan
