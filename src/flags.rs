@@ -47,6 +47,10 @@ pub struct EngineFlags {
     #[arg(long, value_name = "N", help_heading = "Model", default_value_t = DEFAULT.max_queue)]
     max_queue: usize,
 
+    /// The most RAM for copies of KV pages, which spare idle conversations and recovery a replay; 0 is off
+    #[arg(long, value_name = "SIZE", help_heading = "Model", default_value_t = DEFAULT.park_ram)]
+    park_ram: Bytes,
+
     #[command(flatten)]
     devices: DeviceFlags,
     #[command(flatten)]
@@ -208,6 +212,7 @@ impl EngineFlags {
             ple_io: self.ple_io,
             parallel: self.parallel,
             max_queue: self.max_queue,
+            park_ram: self.park_ram,
             adapt: adapt.adapt,
             adapt_every: adapt.adapt_every,
             adapt_swaps: adapt.adapt_swaps,

@@ -78,7 +78,7 @@ impl Service for CpuWorker {
         events.spawn("rounds", move |events| {
             incoming.into_iter().try_for_each(|round| {
                 store.load(&round.moves)?;
-                events.send(event::Kind::Landed(Landed { round: round.id, ..Landed::default() }));
+                events.send(event::Kind::Landed(Landed { round: round.id }));
                 Ok(())
             })
         })?;
@@ -86,8 +86,8 @@ impl Service for CpuWorker {
         Ok(Box::new(move |command| match command {
             // If that thread has ended, it has reported why.
             command::Kind::Round(round) => _ = rounds.send(round),
-            command::Kind::Window(_) => {
-                events.send(event::Kind::Fault("the cpu-worker runs no windows".into()))
+            command::Kind::Window(_) | command::Kind::Park(_) => {
+                events.send(event::Kind::Fault("the cpu-worker is no stage".into()))
             }
         }))
     }

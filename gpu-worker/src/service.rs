@@ -15,7 +15,7 @@ use crate::cuda::Cuda;
 use crate::device::{Address, Device, PeerRunner, Setup};
 use crate::host::Host;
 use crate::slots::Slots;
-use crate::stage::{Stage, StageNeeds};
+use crate::stage::{Parking, Stage, StageNeeds};
 use crate::store::Store;
 
 /// Left free on a card for the graphs, which are captured after the slots are sized.
@@ -27,6 +27,7 @@ pub struct GpuWorker {
     device: Option<Arc<dyn Device>>,
     loaded: Option<Parts>,
     slots: Option<Slots>,
+    parking: Option<Parking>,
 }
 
 struct Parts {
@@ -86,11 +87,12 @@ impl Service for GpuWorker {
     fn reserve(&mut self, request: ReserveRequest) -> Result<Reserved> {
         let device = self.device()?;
         let Parts { model, setup, role } = self.loaded.as_mut().context("nothing is loaded")?;
-        let store = Store::attach(&device, request.store_fd)?;
-        let slots = Slots::new(device, Arc::clone(model), setup, Arc::clone(&store), &request)?;
+        let store = Store::attach(&device, setup, request.store_fd)?;
+        let slots = Slots::new(Arc::clone(&device), Arc::clone(model), setup, Arc::clone(&store), &request)?;
         let mut pull_bytes_per_second = 0.0;
         if let Role::Stage(stage) = role {
             stage.prepare(Arc::clone(&store), slots.base())?;
+            self.parking = request.parking.map(|area| stage.parking(device, area)).transpose()?;
         }
         if !request.register_later {
             store.await_registered(store.bytes())?;
@@ -106,6 +108,7 @@ impl Service for GpuWorker {
             self.loaded.take().zip(self.slots.take()).context("no slots are reserved")?;
         let base = slots.base();
         let mut rounds = slots.start(&events)?;
+        let parks = self.parking.take().map(|parking| parking.start(&events)).transpose()?;
         let (windows, incoming) = mpsc::channel();
         match role {
             Role::Stage(stage) => events.spawn("stage", move |events| stage.serve(&incoming, events))?,
@@ -117,6 +120,7 @@ impl Service for GpuWorker {
             command::Kind::Round(round) => rounds.send(round),
             // A thread that has ended has reported its fault.
             command::Kind::Window(window) => drop(windows.send((window, rounds.so_far()))),
+            command::Kind::Park(park) => drop(parks.as_ref().expect("parking is on").send(park)),
         }))
     }
 }

@@ -110,8 +110,8 @@ impl Slots {
             for round in rounds {
                 let layers = self.enqueue(&round)?;
                 enqueued.fetch_add(1, Ordering::Release);
-                self.watch(&round, &layers)?;
-                events.send(event::Kind::Landed(Landed { round: round.id, signal: self.signal.into() }));
+                self.watch(&round, &layers, events)?;
+                events.send(event::Kind::Landed(Landed { round: round.id }));
             }
             Ok(())
         })?;
@@ -164,9 +164,7 @@ impl Slots {
                 }
                 (slot, Place::Ram(offset)) => {
                     let forward = self.store.transfers(offset, bytes, self.slot(slot, bytes)?)?;
-                    forward
-                        .map(|Transfer { to, from, bytes }| Transfer { to: from, from: to, bytes })
-                        .collect()
+                    forward.map(Transfer::reversed).collect()
                 }
                 _ => bail!("cannot copy from {from:?} to {to:?}"),
             };
@@ -195,14 +193,11 @@ impl Slots {
 
     /// The watchdog. Copies that are complete but were not signalled are signalled here, which releases
     /// whoever waits for them, and the other kind of signal is used from then on.
-    fn watch(&mut self, round: &Round, layers: &[usize]) -> Result<()> {
-        let bytes: usize = round.moves.iter().map(|each| self.blob_bytes(each.expert)).sum();
+    fn watch(&mut self, round: &Round, layers: &[usize], events: &Events) -> Result<()> {
+let bytes: usize = round.moves.iter().map(|each| self.blob_bytes(each.expert)).sum();
         let finished = self.queue.finish(ROUND_PATIENCE + Duration::from_nanos(10 * bytes as u64))?;
         let silent = layers.iter().find(|&&layer| self.landed[layer].load(Ordering::Acquire) < round.id);
-        ensure!(finished, "the copies of layer {} never landed", silent.or(layers.last()).unwrap_or(&0));
         if let Some(layer) = silent {
-            // Pairs with the router's acquiring load.
-            layers.iter().for_each(|&layer| self.landed[layer].store(round.id, Ordering::Release));
             let (lost, next) =
                 if self.signal == Signal::Host { ("host", Signal::Stream) } else { ("stream", Signal::Host) };
             tracing::warn!(
@@ -210,7 +205,12 @@ impl Slots {
                 self.worker
             );
             self.signal = next;
+            events.send(event::Kind::Signal(next.into()));
         }
+        // A queue that is stuck may still write its slots one day, so only a new process is safe.
+        ensure!(finished, "the copies of layer {} never landed", silent.or(layers.last()).unwrap_or(&0));
+        // Pairs with the router's acquiring load.
+        layers.iter().for_each(|&layer| self.landed[layer].store(round.id, Ordering::Release));
         Ok(())
     }
 }

@@ -1,4 +1,4 @@
-//! Takes bytes from the model file to a device, through registered buffers and on several threads.
+//! Takes bytes from a file to a device, through registered buffers and on several threads.
 
 use std::sync::Mutex;
 use std::time::Duration;
@@ -15,7 +15,8 @@ pub struct Uploader {
     lanes: Vec<Lane>,
 }
 
-struct Lane {
+/// A queue with a registered buffer.
+pub struct Lane {
     queue: Box<dyn Queue>,
     buffer: &'static Memory,
 }
@@ -48,23 +49,53 @@ impl Uploader {
         uploads: &[Upload<T>],
         fill: impl Fn(&T, &mut [u8]) -> Result<()> + Sync,
     ) -> Result<()> {
-        let remaining = Mutex::new(uploads.iter());
+        self.spread(uploads, |lane, &Upload { to, bytes, ref what }| {
+            fill(what, lane.buffer(bytes))?;
+            // SAFETY: the buffer holds as many bytes, and the caller vouches for `to`.
+            unsafe { lane.copy([Transfer { to, from: lane.address(), bytes }].into_iter()) }
+        })
+    }
+
+    /// Shares `items` out among the lanes, each on a thread of its own.
+    pub fn spread<T: Sync>(
+        &mut self,
+        items: &[T],
+        work: impl Fn(&mut Lane, &T) -> Result<()> + Sync,
+    ) -> Result<()> {
+        let remaining = Mutex::new(items.iter());
         let next = || remaining.lock().expect("a panic ends the process").next();
-        let work = |lane: &mut Lane| {
-            while let Some(&Upload { to, bytes, ref what }) = next() {
-                // SAFETY: the buffer is this lane's, and its last copy has finished. The caller vouches for `to`.
-                unsafe {
-                    fill(what, lane.buffer.slice_mut(0, bytes))?;
-                    lane.queue.copy(Transfer { to, from: lane.buffer.as_ptr() as Address, bytes })?;
-                }
-                ensure!(lane.queue.finish(PATIENCE)?, "a copy to the device did not finish in {PATIENCE:?}");
-            }
-            Ok(())
-        };
+        let work = |lane: &mut Lane| std::iter::from_fn(next).try_for_each(|item| work(lane, item));
         std::thread::scope(|scope| {
             let threads: Vec<_> =
-                self.lanes.iter_mut().take(uploads.len()).map(|lane| scope.spawn(|| work(lane))).collect();
+                self.lanes.iter_mut().take(items.len()).map(|lane| scope.spawn(|| work(lane))).collect();
             threads.into_iter().try_for_each(|thread| thread.join().expect("a panic ends the process"))
         })
+    }
+
+    pub fn first_lane(&mut self) -> &mut Lane {
+        &mut self.lanes[0]
+    }
+}
+
+impl Lane {
+    /// Of the buffer.
+    pub fn address(&self) -> Address {
+        self.buffer.as_ptr() as Address
+    }
+
+    pub fn buffer(&mut self, bytes: usize) -> &mut [u8] {
+        // SAFETY: the buffer is this lane's, and its last copy has finished.
+        unsafe { self.buffer.slice_mut(0, bytes) }
+    }
+
+    /// Returns when all have arrived.
+    ///
+    /// # Safety
+    /// As for `Queue::copy`. After an error the lane is not used again.
+    pub unsafe fn copy(&mut self, mut transfers: impl Iterator<Item = Transfer>) -> Result<()> {
+        // SAFETY: by the caller's promise.
+        transfers.try_for_each(|transfer| unsafe { self.queue.copy(transfer) })?;
+        ensure!(self.queue.finish(PATIENCE)?, "a copy on the device's link did not finish in {PATIENCE:?}");
+        Ok(())
     }
 }

@@ -1,7 +1,7 @@
 //! What goes into the scheduler, and what comes out.
 
 use terrace_engine::{Error, Output};
-use terrace_proto::worker::{Finished, Landed, Report, Round, Window};
+use terrace_proto::worker::{Finished, Landed, Park, Parked, Report, Round, Window};
 use terrace_proto::{Helper, WorkerId};
 
 /// Rises in the order of arrival.
@@ -22,6 +22,10 @@ pub enum Event<'a> {
     Landed {
         worker: WorkerId,
         landed: Landed,
+    },
+    Parked {
+        stage: usize,
+        parked: Parked,
     },
     /// The worker takes commands. The rate is its `Reserved::pull_bytes_per_second`.
     Ready {
@@ -60,6 +64,11 @@ pub enum Action {
     Round {
         worker: WorkerId,
         round: Round,
+    },
+    /// It may wait behind later actions.
+    Park {
+        stage: usize,
+        park: Park,
     },
     /// Call `Board::abort`.
     Abort {

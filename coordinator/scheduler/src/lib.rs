@@ -7,6 +7,7 @@ mod draft;
 mod events;
 mod meter;
 mod pages;
+mod parking;
 mod pipeline;
 mod plan;
 mod requests;

@@ -77,11 +77,7 @@ impl Pool {
         if tokens.len().div_ceil(PAGE_TOKENS) - shared > self.available_pages() {
             return None;
         }
-        for &page in &lease.pages {
-            let page = &mut self.pages[page as usize];
-            self.idle.remove(&page.idle_since);
-            page.holders += 1;
-        }
+        lease.pages.iter().for_each(|&page| self.claim(page));
         self.grow(&mut lease, tokens.len());
         let cached_tokens = lease.published_pages * PAGE_TOKENS;
         Some((lease, cached_tokens))
@@ -114,6 +110,25 @@ impl Pool {
         }
     }
 
+    /// Lengthens a lease whose pages are all published by the further full pages of `tokens`, as far as there
+    /// is room. Returns the numbers of those that the cache did not have: the caller has to fill them.
+    pub fn extend(&mut self, lease: &mut Lease, tokens: &[u32]) -> Vec<usize> {
+        let mut new = Vec::new();
+        for (number, page_tokens) in tokens.as_chunks().0.iter().enumerate().skip(lease.pages.len()) {
+            let end = (number + 1) * PAGE_TOKENS;
+            if let Some(&(page, _)) = self.cache.get(&(lease.prefix, *page_tokens)) {
+                self.claim(page);
+                lease.pages.push(page);
+            } else if self.grow(lease, end) == end {
+                new.push(number);
+            } else {
+                break;
+            }
+            self.publish(lease, &tokens[..end]);
+        }
+        new
+    }
+
     /// Takes a lease's pages out of the cache, because their content cannot be trusted.
     pub fn unpublish(&mut self, lease: &Lease) {
         lease.pages.iter().for_each(|&page| self.uncache(page));
@@ -134,22 +149,39 @@ impl Pool {
     /// Every window before `oldest_window` has retired.
     pub fn retire(&mut self, oldest_window: u64) {
         while let Some((_, pages)) = self.retiring.pop_front_if(|(window, _)| *window < oldest_window) {
-            // Last page first, so that a cached prefix is evicted from its end.
-            for id in pages.into_iter().rev() {
-                let page = &mut self.pages[id as usize];
-                page.holders -= 1;
-                if page.holders == 0 && page.key.is_some() {
-                    self.clock += 1;
-                    page.idle_since = self.clock;
-                    self.idle.insert(self.clock, id);
-                } else if page.holders == 0 {
-                    self.free.push(id);
-                }
+            self.release(Lease { pages, ..Lease::default() });
+        }
+    }
+
+    /// A further claim on these pages.
+    pub fn hold(&mut self, pages: &[u32]) -> Lease {
+        pages.iter().for_each(|&page| self.claim(page));
+        Lease { pages: pages.to_vec(), ..Lease::default() }
+    }
+
+    /// Ends a claim that no window relies on.
+    pub fn release(&mut self, lease: Lease) {
+        // Last page first, so that a cached prefix is evicted from its end.
+        for id in lease.pages.into_iter().rev() {
+            let page = &mut self.pages[id as usize];
+            page.holders -= 1;
+            if page.holders == 0 && page.key.is_some() {
+                self.clock += 1;
+                page.idle_since = self.clock;
+                self.idle.insert(self.clock, id);
+            } else if page.holders == 0 {
+                self.free.push(id);
             }
         }
     }
 
-    fn uncache(&mut self, page: u32) {
+    fn claim(&mut self, page: u32) {
+        let page = &mut self.pages[page as usize];
+        self.idle.remove(&page.idle_since);
+        page.holders += 1;
+    }
+
+    pub fn uncache(&mut self, page: u32) {
         if let Some(key) = self.pages[page as usize].key.take() {
             self.cache.remove(&*key);
         }

@@ -45,6 +45,11 @@ impl Part {
         self.slots.iter().nth_back(self.positions().end - position).cloned()
     }
 
+    /// The same, for any position: `None` unless that state is kept.
+    pub fn kept_state(&self, position: usize) -> Option<Slot> {
+        self.state_at(position).filter(|_| self.positions().end - position < self.span.keep.len())
+    }
+
     pub fn prefill_tokens(&self) -> usize {
         if self.opening == Opening::Prefill { self.span.tokens.len() } else { 0 }
     }

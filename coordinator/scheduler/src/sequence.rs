@@ -7,6 +7,7 @@ use terrace_proto::worker::Span;
 
 use crate::blame::Strikes;
 use crate::pages::Lease;
+use crate::parking::Ticket;
 use crate::pipeline::{Opening, Part};
 use crate::sampler::{Sampler, Scratch};
 use crate::states::{Slot, States, Trail};
@@ -21,6 +22,7 @@ pub(crate) struct Sequence {
     pub committed_tokens: usize,
     pub lease: Lease,
     pub trail: Trail,
+    pub ticket: Ticket,
     /// What the prefix cache held when the request first ran, and zero once the client has been told.
     pub untold_cached_tokens: Option<usize>,
     /// The newest window that it took part in.
@@ -68,6 +70,7 @@ impl Sequence {
             committed_tokens: 0,
             lease: Lease::default(),
             trail: Trail::default(),
+            ticket: Ticket::default(),
             untold_cached_tokens: None,
             last_window: 0,
             strikes: Strikes::default(),

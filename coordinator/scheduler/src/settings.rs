@@ -11,6 +11,9 @@ pub struct Settings {
     pub kv_pages: usize,
     /// For recurrent state, and otherwise zero. There must be two for each request that runs.
     pub state_slots: usize,
+    /// Places in the parking memory. Without any for pages, parking is off.
+    pub parked_pages: usize,
+    pub parked_states: usize,
     /// How many of the tokens before a span the model wants with it.
     pub history_tokens: usize,
     /// The last stage guesses a token for each output row.
@@ -50,6 +53,8 @@ impl Settings {
             context_tokens,
             kv_pages,
             state_slots: 0,
+            parked_pages: 0,
+            parked_states: 0,
             history_tokens: 0,
             has_draft_layer: false,
             expert_bytes,

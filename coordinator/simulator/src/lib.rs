@@ -10,6 +10,7 @@ mod copier;
 mod faults;
 mod memory;
 mod paces;
+mod parker;
 mod process;
 mod random;
 mod scenario;

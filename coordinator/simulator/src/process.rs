@@ -6,6 +6,7 @@ use terrace_proto::WorkerId;
 use terrace_proto::worker::Finished;
 
 use crate::copier::Copier;
+use crate::parker::Parker;
 use crate::scenario::Scenario;
 use crate::stage::Stage;
 
@@ -30,6 +31,7 @@ pub struct Process {
     pub is_doomed: bool,
     pub stage: Option<Stage>,
     pub copier: Copier,
+    pub parker: Parker,
     /// Messages on their way to the coordinator.
     pub finished: VecDeque<Finished>,
     pub landed: Vec<u32>,
@@ -48,6 +50,7 @@ impl Process {
             is_doomed: false,
             stage,
             copier: Copier::default(),
+            parker: Parker::default(),
             finished: VecDeque::new(),
             landed: Vec::new(),
         }

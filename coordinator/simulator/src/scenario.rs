@@ -30,7 +30,23 @@ pub struct Scenario {
 impl Scenario {
     pub fn draw(seed: u64) -> Self {
         let random = &mut Random::new(!seed);
-        if random.one_in(5) { Self::exchanges(random) } else { Self::any(draw_sizing(random), random) }
+        match random.below(10) {
+            0 | 1 => Self::exchanges(random),
+            2 => Self::parking(random),
+            _ => Self::any(draw_sizing(random), random),
+        }
+    }
+
+    /// Long prompts of a recurrent model under many faults, so that states are restored often.
+    fn parking(random: &mut Random) -> Self {
+        let any = Self::any(draw_sizing(random), random);
+        let numbers = std::iter::repeat_with(|| random.below(REQUESTS));
+        Self {
+            requests: numbers.filter(|&number| request(number).prompt.len() > PAGE_TOKENS).take(4).collect(),
+            settings: Settings { state_slots: 2 * any.settings.parallel, parked_pages: 4, ..any.settings },
+            faults: 8,
+            ..any
+        }
     }
 
     /// Only with two windows in flight on different stages can a verdict start an exchange while a window
@@ -42,7 +58,13 @@ impl Scenario {
         let any = Self::any(sizing, random);
         Self {
             policy: Policy { swaps: 8, min_gain: ANY_GAIN, ..Policy::default() },
-            settings: Settings { parallel: 4, pipeline_windows: 2, pipeline_theta: 0.0, ..any.settings },
+            settings: Settings {
+                parallel: 4,
+                state_slots: random.pick(&[0, Settings::state_slots_for(4)]),
+                pipeline_windows: 2,
+                pipeline_theta: 0.0,
+                ..any.settings
+            },
             requests: (0..4).map(|_| random.below(REQUESTS)).collect(),
             ..any
         }
@@ -135,8 +157,13 @@ fn draw_sizing(random: &mut Random) -> Sizing {
 
 fn draw_settings(sizing: &Sizing, random: &mut Random) -> Settings {
     let base = settings(sizing, random.pick(&[24, 64, 160]), CONTEXT_PAGES + random.pick(&[0, 1, 5]));
+    let parallel = random.within(1..=4);
     Settings {
-        parallel: random.within(1..=4),
+        parallel,
+        state_slots: random.pick(&[0, 0, 2 * parallel, Settings::state_slots_for(parallel)]),
+        parked_pages: random.pick(&[0, 1, 2, 3, 8]),
+        parked_states: random.pick(&[1, 2, 6]),
+        has_draft_layer: random.one_in(3),
         spec_tokens: random.pick(&[1, 2, 4, 8]),
         spec_min_p: random.pick(&[0.0, 0.0, 0.3]),
         pipeline_windows: random.pick(&[1, 2, 2, 2]),

@@ -33,8 +33,9 @@ pub struct Stage {
     index: usize,
     layers: Range<usize>,
     geometry: Geometry,
+    has_draft_layer: bool,
     table: Vec<TableEntry>,
-    caches: Vec<KvCache>,
+    pub caches: Vec<KvCache>,
     queue: VecDeque<Window>,
     pass: Option<Pass>,
     /// Of the window just before; empty if it was aborted.
@@ -43,12 +44,14 @@ pub struct Stage {
 
 impl Stage {
     pub fn new(index: usize, scenario: &Scenario) -> Self {
-        let (layers, geometry) = (scenario.sizing.stages[index].layers.clone(), scenario.settings.geometry);
+        let (layers, settings) = (scenario.sizing.stages[index].layers.clone(), &scenario.settings);
+        let geometry = settings.geometry;
         Self {
             index,
             geometry,
+            has_draft_layer: settings.has_draft_layer,
             table: vec![TableEntry::default(); geometry.layers * geometry.experts],
-            caches: layers.clone().map(|_| KvCache::new(scenario.settings.kv_pages)).collect(),
+            caches: layers.clone().map(|_| KvCache::new(settings.kv_pages, settings.state_slots)).collect(),
             layers,
             queue: VecDeque::new(),
             pass: None,
@@ -70,6 +73,8 @@ impl Stage {
         for span in spans {
             let end = span.position as usize + span.tokens.len();
             window_rule(span.pages.len() * PAGE_TOKENS >= end, id, "a span lacks pages")?;
+            let is_written = |slot| spans.iter().any(|other| other.keep.contains(&slot));
+            window_rule(!span.state.is_some_and(is_written), id, "it writes a state that it reads")?;
             window_rule(
                 span.follows_row.is_none() || self.geometry.stages == 1,
                 id,
@@ -227,6 +232,9 @@ impl Stage {
                 end += span.tokens.len();
                 for row in &pass.rows[end - span.outputs as usize..end] {
                     pass.finished.argmax.push(row.argmax());
+                    let guess = self.has_draft_layer.then(|| row.guess());
+                    pass.finished.draft_tokens.extend(guess.map(|(token, _)| token));
+                    pass.finished.draft_probabilities.extend(guess.map(|(_, probability)| probability));
                     logits.extend(if span.logits { row.logits() } else { [f32::NAN; VOCAB] });
                 }
             }

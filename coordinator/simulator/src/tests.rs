@@ -40,6 +40,7 @@ fn check_seeds(seeds: impl Iterator<Item = u64>) {
         let Status { experts, windows, requests, .. } = outcome
             .unwrap_or_else(|_| Err("it panicked".into()))
             .unwrap_or_else(|why| panic!("seed {seed}: {why}\nTERRACE_TEST_SEED={seed} shows its steps"));
+        let is_recurrent = u64::from(scenario.settings.state_slots > 0);
         for (what, count) in [
             ("faults", world.faults.injected as u64),
             ("swaps", experts.swaps),
@@ -51,8 +52,12 @@ fn check_seeds(seeds: impl Iterator<Item = u64>) {
             ("wrong guesses", windows.rolled_back),
             ("accepted drafts", windows.accepted),
             ("rejected drafts", windows.drafted - windows.accepted),
+            ("restored pages", world.restored[0]),
+            ("restored states", world.restored[1]),
             ("cancellations", requests.cancelled),
             ("cached tokens", requests.cached_tokens),
+            ("wrong guesses with recurrent state", windows.rolled_back * is_recurrent),
+            ("tokens behind snapshots", requests.cached_tokens * is_recurrent),
         ] {
             *reached.entry(what).or_insert(0) += count;
         }

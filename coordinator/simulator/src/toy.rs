@@ -1,5 +1,5 @@
 //! A model made of hashes. Its logits depend on every KV cell before them, so one stale or foreign cell
-//! changes the stream. Mostly it counts upwards, which makes drafts right often, but not always.
+//! or state changes the stream. Mostly it counts upwards, which makes drafts right often, but not always.
 
 use terrace_proto::PAGE_TOKENS;
 use terrace_proto::worker::Span;
@@ -30,6 +30,11 @@ impl Residual {
         (self.token + step) % VOCAB as u32
     }
 
+    /// The draft layer's guess at the token after the argmax, and its probability.
+    pub fn guess(self) -> (u32, f32) {
+        ((self.argmax() + 1) % VOCAB as u32, (self.state >> 56) as f32 / 256.0)
+    }
+
     pub fn logits(self) -> [f32; VOCAB] {
         let mut logits = self.state.to_le_bytes().map(|byte| f32::from(byte) / 256.0);
         logits[self.argmax() as usize] += 3.0;
@@ -37,25 +42,38 @@ impl Residual {
     }
 }
 
-/// One layer's pages.
-pub struct KvCache(Vec<[u64; PAGE_TOKENS]>);
+/// One layer's pages and state slots. A slot holds the sum of a sequence's cells.
+pub struct KvCache {
+    pub pages: Vec<[u64; PAGE_TOKENS]>,
+    pub states: Vec<u64>,
+}
 
 impl KvCache {
-    pub fn new(pages: usize) -> Self {
-        Self(vec![[1; PAGE_TOKENS]; pages])
+    pub fn new(pages: usize, state_slots: usize) -> Self {
+        Self { pages: vec![[1; PAGE_TOKENS]; pages], states: vec![1; state_slots] }
     }
 
     /// Writes the span's cells, and mixes all cells so far into each of its rows.
     pub fn attend(&mut self, span: &Span, rows: &mut [Residual]) {
         let start = span.position as usize;
         let earlier = span.pages.iter().zip((0..start).step_by(PAGE_TOKENS));
-        let cells = earlier.map(|(&page, first)| &self.0[page as usize][..PAGE_TOKENS.min(start - first)]);
+        let cells =
+            earlier.map(|(&page, first)| &self.pages[page as usize][..PAGE_TOKENS.min(start - first)]);
         let mut sum = cells.flatten().fold(0u64, |sum, &cell| sum.wrapping_add(cell));
+        if !self.states.is_empty() {
+            // The right state changes nothing, so that answers are those of the model without one.
+            let state = span.state.map_or(0, |slot| self.states[slot as usize]);
+            sum = sum.wrapping_add(mix(sum) ^ mix(state));
+        }
+        let first_kept = start + rows.len() - span.keep.len();
         for (row, position) in rows.iter_mut().zip(start..) {
             let cell = mix(row.state ^ position as u64);
-            self.0[span.pages[position / PAGE_TOKENS] as usize][position % PAGE_TOKENS] = cell;
+            self.pages[span.pages[position / PAGE_TOKENS] as usize][position % PAGE_TOKENS] = cell;
             sum = sum.wrapping_add(cell);
             row.state = mix(sum);
+            if let Some(kept) = position.checked_sub(first_kept) {
+                self.states[span.keep[kept] as usize] = sum;
+            }
         }
     }
 }
@@ -67,7 +85,7 @@ pub fn greedy_answer(prompt: &[u32], answer_tokens: usize) -> Vec<u32> {
         let pages = tokens.len().div_ceil(PAGE_TOKENS);
         let span = Span { pages: (0..pages as u32).collect(), ..Span::default() };
         let mut rows: Vec<_> = tokens.iter().copied().map(Residual::embed).collect();
-        (0..LAYERS).for_each(|_| KvCache::new(pages).attend(&span, &mut rows));
+        (0..LAYERS).for_each(|_| KvCache::new(pages, 0).attend(&span, &mut rows));
         tokens.push(rows[rows.len() - 1].argmax());
     }
     tokens.split_off(prompt.len())

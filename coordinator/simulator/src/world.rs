@@ -16,10 +16,13 @@ use crate::paces::Paces;
 use crate::process::{Phase, Process};
 use crate::random::Random;
 use crate::scenario::Scenario;
+use crate::toy::{KvCache, LAYERS};
 use crate::violation::{Checked, Violation, round_rule, window_rule};
 
 /// Each mishap, a fault or a cancellation, has its chance this rarely.
 const STEPS_A_MISHAP: [usize; 3] = [20, 100, 300];
+/// A step of a save finds no RAM this rarely.
+const STEPS_A_SHORTAGE: usize = 30;
 const MOST_STEPS: usize = 200_000;
 
 #[derive(Clone, Copy, Debug)]
@@ -27,6 +30,8 @@ enum Actor {
     Stage(usize),
     Helper(Helper),
     Copier(WorkerId),
+    Parker(usize),
+    ParkedMessage(usize),
     FinishedMessage(usize),
     LandedMessage(WorkerId),
     Supervisor(WorkerId),
@@ -55,6 +60,10 @@ pub struct World<'a> {
     /// Print every event and action.
     pub is_verbose: bool,
     pub plan: Plan,
+    /// How many pages, and how many states, were asked back from parking.
+    pub restored: [u64; 2],
+    /// The parking memory, by layer.
+    parked: Vec<KvCache>,
     now_ns: u64,
 }
 
@@ -80,6 +89,10 @@ impl<'a> World<'a> {
             clients: Clients::new(scenario),
             is_verbose: false,
             plan,
+            restored: [0; 2],
+            parked: (0..LAYERS)
+                .map(|_| KvCache::new(scenario.settings.parked_pages, scenario.settings.parked_states))
+                .collect(),
             now_ns: 1,
         }
     }
@@ -132,9 +145,10 @@ impl<'a> World<'a> {
         let geometry = self.scenario.settings.geometry;
         let mut actors = vec![Actor::ReleasePoller, Actor::Client];
         actors.extend(geometry.helpers().iter().copied().map(Actor::Helper));
-        actors.extend(
-            (0..geometry.stages).flat_map(|stage| [Actor::Stage(stage), Actor::FinishedMessage(stage)]),
-        );
+        actors.extend((0..geometry.stages).flat_map(|stage| {
+            [Actor::Stage, Actor::FinishedMessage, Actor::Parker, Actor::ParkedMessage]
+                .map(|actor| actor(stage))
+        }));
         for &worker in &self.workers {
             actors.extend([Actor::Copier(worker), Actor::LandedMessage(worker), Actor::Supervisor(worker)]);
         }
@@ -153,6 +167,14 @@ impl<'a> World<'a> {
             Actor::FinishedMessage(index) => {
                 let process = of(WorkerId::Stage(index));
                 !process.is_mute && !process.finished.is_empty()
+            }
+            Actor::Parker(index) => {
+                let process = of(WorkerId::Stage(index));
+                process.runs && !process.parker.queue.is_empty()
+            }
+            Actor::ParkedMessage(index) => {
+                let process = of(WorkerId::Stage(index));
+                !process.is_mute && !process.parker.parked.is_empty()
             }
             Actor::LandedMessage(worker) => !of(worker).is_mute && !of(worker).landed.is_empty(),
             Actor::Supervisor(worker) => self.needs_supervision(worker),
@@ -176,6 +198,17 @@ impl<'a> World<'a> {
                 let finished = process.finished.pop_front().expect("a message is waiting");
                 let logits = self.board.logits[parity(finished.window)].clone();
                 self.handle(Event::Finished { stage, finished, logits: &logits })
+            }
+            Actor::Parker(index) => {
+                let Process { stage, parker, .. } = &mut self.processes[WorkerId::Stage(index).index()];
+                let device = &mut stage.as_mut().expect("the process is a stage").caches;
+                let ram = &mut self.parked[self.scenario.sizing.stages[index].layers.clone()];
+                parker.step(device, ram, !self.random.one_in(STEPS_A_SHORTAGE));
+                Ok(())
+            }
+            Actor::ParkedMessage(stage) => {
+                let parked = self.processes[WorkerId::Stage(stage).index()].parker.parked.pop_front();
+                self.handle(Event::Parked { stage, parked: parked.expect("a message is waiting") })
             }
             Actor::LandedMessage(worker) => {
                 let waiting = &mut self.processes[worker.index()].landed;
@@ -227,6 +260,19 @@ impl<'a> World<'a> {
                     let process = &mut self.processes[worker.index()];
                     round_rule(process.phase == Phase::Serving, worker, "it is away")?;
                     process.copier.accept(worker, round, &self.board.memory)?;
+                }
+                Action::Park { stage, park } => {
+                    let process = &mut self.processes[WorkerId::Stage(stage).index()];
+                    round_rule(
+                        process.phase == Phase::Serving,
+                        WorkerId::Stage(stage),
+                        "it parks while away",
+                    )?;
+                    if park.restores && stage == 0 {
+                        self.restored[0] += park.pages.len() as u64;
+                        self.restored[1] += u64::from(park.state.is_some());
+                    }
+                    process.parker.queue.push_back(park);
                 }
                 Action::Abort { stage, window } => {
                     let lane = self.board.lane_mut(stage, window);

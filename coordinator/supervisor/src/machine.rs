@@ -28,12 +28,18 @@ impl Machine {
         });
         let may_pin = usable >= cores.len();
         cores.truncate(usable);
-        let system = field(Path::new("/proc/meminfo"), "MemAvailable:").map(|kib| kib << 10);
-        let groups = read_to_string("/proc/self/cgroup").unwrap_or_default();
-        let ram_bytes =
-            system.into_iter().chain(cgroup_room_bytes(Path::new("/sys/fs/cgroup"), &groups)).min();
-        Self { cores, may_pin, ram_bytes: ram_bytes.unwrap_or(u64::MAX) }
+        Self { cores, may_pin, ram_bytes: available_ram_bytes() }
     }
+}
+
+pub(crate) fn available_ram_bytes() -> u64 {
+    let system = field(Path::new("/proc/meminfo"), "MemAvailable:").map(|kib| kib << 10);
+    let groups = read_to_string("/proc/self/cgroup").unwrap_or_default();
+    system
+        .into_iter()
+        .chain(cgroup_room_bytes(Path::new("/sys/fs/cgroup"), &groups))
+        .min()
+        .unwrap_or(u64::MAX)
 }
 
 /// `siblings` names the physical core that a logical one belongs to.

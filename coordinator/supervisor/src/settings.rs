@@ -40,6 +40,8 @@ pub struct Settings {
     pub parallel: usize,
     /// The most requests that may wait for a place.
     pub max_queue: usize,
+    /// The most RAM for parked pages and states.
+    pub park_ram: Bytes,
 
     pub adapt: Adapt,
     pub adapt_every: u32,
@@ -102,6 +104,7 @@ impl Default for Settings {
             ple_io: PleIo::Cached,
             parallel: Scheduling::DEFAULT_PARALLEL,
             max_queue: Scheduling::DEFAULT_QUEUE_LIMIT,
+            park_ram: Bytes(4 << 30),
             adapt: Adapt::Overlap,
             adapt_every: policy.every,
             adapt_swaps: policy.swaps as usize,

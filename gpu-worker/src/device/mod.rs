@@ -107,6 +107,12 @@ pub struct Transfer {
     pub bytes: usize,
 }
 
+impl Transfer {
+    pub fn reversed(self) -> Self {
+        Self { to: self.from, from: self.to, ..self }
+    }
+}
+
 /// Copies and signals that run in order, beside the kernels.
 pub trait Queue: Send {
     /// # Safety

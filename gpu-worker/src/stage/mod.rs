@@ -2,6 +2,7 @@
 
 mod forward;
 mod input;
+mod parking;
 mod placer;
 mod streaming;
 mod table;
@@ -13,12 +14,13 @@ use std::sync::mpsc::{Receiver, TryRecvError};
 
 use anyhow::{Context, Result};
 use terrace_model::{Model, Spec};
-use terrace_proto::worker::{Finished, LoadRequest, Loaded, Report, Window, event};
-use terrace_proto::{Board, Events, Helper, Timings, now_ns};
+use terrace_proto::worker::{Finished, LoadRequest, Loaded, ParkingArea, Report, Window, event};
+use terrace_proto::{Board, Events, Helper, Timings, WorkerId, now_ns};
 
 use self::input::{Input, Limits, embed};
+pub use self::parking::Parking;
 use self::placer::Capacity;
-use self::streaming::{Staging, Stream};
+use self::streaming::{Sources, Staging, Stream};
 use self::table::Table;
 use self::trunk::Trunk;
 use crate::device::{Address, Bases, Device, Kind, Pass, Setup, StageRunner};
@@ -116,6 +118,10 @@ impl Stage {
         self.store = Some(store);
         let mut kinds = [Kind::Main].into_iter().chain(self.trunk.draft.as_ref().map(|_| Kind::Draft));
         kinds.try_for_each(|kind| self.runner.record(kind, &mut |ops| self.trunk.forward(kind, ops, None)))
+    }
+
+    pub fn parking(&self, device: Arc<dyn Device>, area: ParkingArea) -> Result<Parking> {
+        Parking::new(device, area, self.trunk.arrays.clone())
     }
 
     pub fn pull_rate(&mut self) -> Result<f64> {
@@ -224,8 +230,11 @@ impl Stage {
         let (store, spec) = (self.store.as_deref().context("the stage has no store")?, self.model.spec());
         let (part, Work { window, input, .. }) = (self.trunk.part(kind), &*work);
         let staging = (self.staging, self.bases.staging);
+let is_aborted = &|| self.board.mailbox(self.index, window.id, Helper::Cpu).doorbell().is_aborted(window.id);
+let progress = self.board.vitals(WorkerId::Stage(self.index)).progress;
+let sources = Sources { model: &self.model, store, progress, is_aborted };
         let mut stream =
-            work.streams.then(|| Stream::plan(&self.model, store, staging, &self.table, part.layers()));
+            work.streams.then(|| Stream::plan(sources, staging, &self.table, part.layers()));
         let residual = match (kind, self.index.checked_sub(1)) {
             (Kind::Draft, _) => &[],
             (Kind::Main, None) => &self.embeddings[..],

@@ -5,6 +5,7 @@ use std::ops::Range;
 use anyhow::Result;
 use terrace_model::{Experts, Model, Rope, Spec, Tensor};
 
+use super::parking::Arrays;
 use crate::device::{Address, Device, Matrix, Norm};
 use crate::uploader::{Upload, Uploader};
 
@@ -30,6 +31,8 @@ enum Source<'a> {
 pub struct Placer<'a> {
     pub spec: &'a Spec,
     pub capacity: Capacity,
+    /// Of the pages, and of the states.
+    pub arrays: [Arrays; 2],
     next_weights: Address,
     next_cache: Address,
     uploads: Vec<Upload<Source<'a>>>,
@@ -39,10 +42,19 @@ fn take(next: &mut Address, bytes: usize) -> Address {
     std::mem::replace(next, *next + bytes.next_multiple_of(ALIGN_BYTES) as u64)
 }
 
+impl Arrays {
+    fn add(&mut self, next: &mut Address, element_bytes: usize) -> Address {
+        self.starts.push((*next, element_bytes));
+        take(next, self.elements * element_bytes)
+    }
+}
+
 impl<'a> Placer<'a> {
     /// With the starts of the weights, and of the pages and states.
     pub fn new(spec: &'a Spec, capacity: Capacity, [next_weights, next_cache]: [Address; 2]) -> Self {
-        Self { spec, capacity, next_weights, next_cache, uploads: Vec::new() }
+        let arrays =
+            [capacity.kv_pages, capacity.state_slots].map(|elements| Arrays { elements, starts: Vec::new() });
+        Self { spec, capacity, arrays, next_weights, next_cache, uploads: Vec::new() }
     }
 
     pub fn ends(&self) -> [Address; 2] {
@@ -50,11 +62,11 @@ impl<'a> Placer<'a> {
     }
 
     pub fn pages(&mut self, page_bytes: usize) -> Address {
-        take(&mut self.next_cache, self.capacity.kv_pages * page_bytes)
+        self.arrays[0].add(&mut self.next_cache, page_bytes)
     }
 
     pub fn states(&mut self, slot_floats: usize) -> Address {
-        take(&mut self.next_cache, self.capacity.state_slots * 4 * slot_floats)
+        self.arrays[1].add(&mut self.next_cache, 4 * slot_floats)
     }
 
     fn place(&mut self, bytes: usize, what: Source<'a>) -> Address {

@@ -6,6 +6,7 @@ use anyhow::Result;
 use terrace_model::{self as model, Model, Spec};
 use terrace_scalar::ExpertLayout;
 
+use super::parking::Arrays;
 use super::placer::{Capacity, Placer};
 use crate::device::{Address, Attention, DeltaNet, Device, Indexer, Join, Matrix, Norm, Recall};
 use crate::setup::mixer_matrices;
@@ -14,6 +15,8 @@ pub struct Trunk {
     pub main: Part,
     /// On the last stage of a model with a draft layer.
     pub draft: Option<(Join, Part)>,
+    /// Of the pages, and of the states.
+    pub arrays: [Arrays; 2],
 }
 
 /// What one pass runs.
@@ -109,7 +112,7 @@ impl<'a> Placer<'a> {
             };
             (join, self.part(main_end..spec.layers.len(), &draft.output_reader, output))
         });
-        Trunk { main, draft }
+        Trunk { main, draft, arrays: self.arrays.clone() }
     }
 
     fn part(&mut self, layers: Range<usize>, reader: &'a model::Reader, output: Option<Matrix>) -> Part {

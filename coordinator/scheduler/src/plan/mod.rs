@@ -43,7 +43,7 @@ impl<'a> Candidates<'a> {
             let tip = pipeline.tip(sequence.id);
             let position = tip.map_or(sequence.committed_tokens, |part| part.positions().end);
             match sequence.tokens.len().saturating_sub(position) {
-                _ if position == sequence.end_position() => {}
+                _ if position == sequence.end_position() || sequence.ticket.restoring.is_some() => {}
                 0 => candidates.awaiting.extend(tip),
                 1 => candidates.ready.push(sequence.id),
                 _ => {

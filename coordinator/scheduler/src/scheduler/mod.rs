@@ -96,6 +96,7 @@ impl Scheduler {
             Event::Cancel(id) => self.requests.counts.cancelled += u64::from(self.remove(id).is_some()),
             Event::Finished { stage, finished, logits } => self.finished(stage, finished, logits),
             Event::Landed { worker, landed } => self.residency.landed(worker, landed.round),
+            Event::Parked { stage, parked } => self.requests.parked(stage, parked),
             Event::Ready { worker, pull_bytes_per_second } => self.ready(worker, pull_bytes_per_second),
             Event::Lost(worker) => self.lost(worker),
             Event::Reaped { worker, by_itself } => self.reaped(worker, by_itself),
@@ -124,6 +125,10 @@ impl Scheduler {
                 self.dispatch(parts);
             }
         }
+        for park in self.requests.parking.unsent.drain(..) {
+            let stages = 0..self.settings.geometry.stages;
+            self.actions.extend(stages.map(|stage| Action::Park { stage, park: park.clone() }));
+        }
         self.actions.pop_front()
     }
 
@@ -132,9 +137,9 @@ impl Scheduler {
         self.requests.count() == 0
     }
 
-    /// No window is in flight.
+    /// No window is in flight, and nothing is on its way to or from parking.
     pub fn is_at_edge(&self) -> bool {
-        self.pipeline.flights.is_empty()
+        self.pipeline.flights.is_empty() && !self.requests.parking.is_busy()
     }
 
     pub fn residency(&self) -> &Residency {

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
+use terrace_proto::worker::Parked;
 use terrace_proto::{Helper, WorkerId};
 
 use super::Scheduler;
@@ -64,6 +65,11 @@ impl Scheduler {
         let Worker { suspects, .. } = std::mem::take(&mut self.workers[worker.index()]);
         if worker == WorkerId::Cpu {
             self.pipeline.release(Helper::Cpu, |_| true);
+        }
+        if let WorkerId::Stage(stage) = worker {
+            for id in self.requests.parking.owed_by(stage) {
+                self.requests.parked(stage, Parked { id, failed: true });
+            }
         }
         for index in 0..self.pipeline.flights.len() {
             let flight = &self.pipeline.flights[index];

@@ -70,6 +70,7 @@ impl Scheduler {
         });
         if let Err(error) = committed {
             self.requests.pool.unpublish(&sequence.lease);
+            self.requests.parking.unpublish(&sequence.ticket);
             self.end(request, Err(error));
             return 0;
         }
@@ -79,6 +80,7 @@ impl Scheduler {
             predictions.extend(prediction);
         }
         self.requests.publish(request);
+        self.requests.park(part);
         let sequence = &self.requests.running[&request];
         let rejected = part.positions().end - sequence.committed_tokens;
         if let Some(reason) = sequence.finish() {

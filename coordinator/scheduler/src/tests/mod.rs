@@ -1,6 +1,8 @@
 //! The whole scheduler, against a toy model whose right answers are computed without it.
 
 mod faults;
+mod parking;
+mod recurrent;
 mod rig;
 mod sharing;
 mod speculation;
@@ -9,7 +11,17 @@ mod toy;
 use rig::{Rig, settings};
 use terrace_engine::{Output, Request, Sampling};
 
-use crate::RequestId;
+use crate::{RequestId, Settings};
+
+/// With recurrent state and n-grams.
+fn recurrent(settings: Settings) -> Settings {
+    Settings { state_slots: Settings::state_slots_for(settings.parallel), history_tokens: 3, ..settings }
+}
+
+/// A text that begins to repeat itself, which the toy model mostly goes on with.
+fn copying(request: Request) -> Request {
+    Request { prompt: [toy::text(9, 150), toy::text(9, 10)].concat(), ..request }
+}
 
 fn greedy(seed: u64, prompt_tokens: usize, max_tokens: usize) -> Request {
     Request { prompt: toy::text(seed, prompt_tokens), max_tokens, ..Request::default() }

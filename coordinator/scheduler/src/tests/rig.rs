@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use terrace_engine::{Output, Request, Status};
-use terrace_proto::worker::{Finished, Landed, Report, Window};
+use terrace_proto::worker::{Finished, Landed, Park, Parked, Report, Window};
 use terrace_proto::{Geometry, Helper, NO_TOKEN, WorkerId};
 use terrace_residency::{Budget, Plan, Policy, Residency, Sizing, StageSizing};
 
@@ -36,6 +36,7 @@ pub fn settings(stages: usize) -> Settings {
 struct Stage {
     cache: Cache,
     queue: VecDeque<Window>,
+    parks: VecDeque<Park>,
     /// Run, and not yet seen by the scheduler.
     reports: VecDeque<(Finished, Vec<f32>)>,
     /// Of the window before; empty if it was aborted.
@@ -46,9 +47,9 @@ struct Stage {
 }
 
 impl Stage {
-    fn new(pages: usize) -> Self {
-        let (queue, reports, argmax) = Default::default();
-        Self { cache: Cache::new(pages), queue, reports, argmax, aborts: [0; 2], open: [None; 2] }
+    fn new(settings: &Settings) -> Self {
+        let (queue, parks, reports, argmax) = Default::default();
+        Self { cache: Cache::new(settings), queue, parks, reports, argmax, aborts: [0; 2], open: [None; 2] }
     }
 }
 
@@ -56,6 +57,7 @@ impl Stage {
 enum Step {
     Run(usize),
     Report(usize),
+    Park(usize),
     Land,
     Release,
     Restart(WorkerId),
@@ -72,8 +74,14 @@ pub struct Rig {
     pub crashes: u32,
     /// What a further token adds to a window's millisecond.
     pub token_ns: u64,
+    /// How long a stage stands idle before a window that was not queued ahead.
+    pub gap_ns: u64,
+    /// Without it, nothing can be parked.
+    pub has_ram: bool,
     settings: Settings,
     stages: Vec<Stage>,
+    /// Each stage's parking area.
+    areas: Vec<Cache>,
     /// Spans, by window and number, that read a stale cell on some stage. They end in NaN.
     spoiled: BTreeSet<(u64, usize)>,
     rounds: VecDeque<(WorkerId, u32)>,
@@ -97,6 +105,11 @@ impl Rig {
             ram_bytes: u64::MAX,
             resident_ram: false,
         });
+        let area = Settings {
+            kv_pages: settings.parked_pages,
+            state_slots: settings.parked_states,
+            ..settings.clone()
+        };
         let mut rig = Self {
             scheduler: Scheduler::new(settings.clone(), Residency::new(&plan, Policy::default(), None)),
             outputs: BTreeMap::new(),
@@ -105,7 +118,10 @@ impl Rig {
             poisoned: WorkerId::Stage(0),
             crashes: 0,
             token_ns: 100_000,
-            stages: (0..stages).map(|_| Stage::new(settings.kv_pages)).collect(),
+            gap_ns: 0,
+            stages: (0..stages).map(|_| Stage::new(&settings)).collect(),
+            has_ram: true,
+            areas: (0..stages).map(|_| Cache::new(&area)).collect(),
             spoiled: BTreeSet::new(),
             rounds: VecDeque::new(),
             held: VecDeque::new(),
@@ -169,6 +185,7 @@ impl Rig {
         for (index, stage) in self.stages.iter().enumerate() {
             let is_there = !self.away.contains_key(&WorkerId::Stage(index));
             steps.extend((is_there && !stage.queue.is_empty()).then_some(Step::Run(index)));
+            steps.extend((is_there && !stage.parks.is_empty()).then_some(Step::Park(index)));
             steps.extend(stage.reports.front().map(|_| Step::Report(index)));
         }
         steps.extend(self.rounds.front().map(|_| Step::Land));
@@ -184,6 +201,14 @@ impl Rig {
                 let (finished, logits) = self.stages[stage].reports.pop_front().unwrap();
                 self.stages[stage].open[finished.window as usize % 2] = None;
                 self.handle(Event::Finished { stage, finished, logits: &logits });
+            }
+            Step::Park(stage) => {
+                let park = self.stages[stage].parks.pop_front().unwrap();
+                let failed = !park.restores && !self.has_ram;
+                if !failed {
+                    self.stages[stage].cache.park(&mut self.areas[stage], &park);
+                }
+                self.handle(Event::Parked { stage, parked: Parked { id: park.id, failed } });
             }
             Step::Land => {
                 let (worker, round) = self.rounds.pop_front().unwrap();
@@ -205,7 +230,7 @@ impl Rig {
         self.away.insert(worker, None);
         self.held.retain(|(.., helper)| helper.worker() != worker);
         if let WorkerId::Stage(stage) = worker {
-            self.stages[stage] = Stage::new(self.settings.kv_pages);
+            self.stages[stage] = Stage::new(&self.settings);
         }
         self.handle(Event::Reaped { worker, by_itself });
     }
@@ -219,6 +244,7 @@ impl Rig {
                     self.stages[stage].open[window.id as usize % 2] = Some(window.id);
                     self.stages[stage].queue.push_back(window);
                 }
+                Action::Park { stage, park } => self.stages[stage].parks.push_back(park),
                 Action::Round { worker, round } => self.rounds.push_back((worker, round.id)),
                 Action::Abort { stage, window } => self.stages[stage].aborts[window as usize % 2] = window,
                 Action::AwaitRelease { stage, window, helper } => {
@@ -238,6 +264,7 @@ impl Rig {
         for span in &window.spans {
             assert!(span.position as usize + span.tokens.len() <= self.settings.context_tokens);
             assert!(span.follows_row.is_none() || geometry.stages == 1);
+            assert_eq!(span.next_token.is_some(), span.outputs == 0);
         }
         assert!(stage > 0 || self.windows.last().is_none_or(|last| last.id < window.id));
         assert!(self.stages.iter().all(|stage| stage.open[window.id as usize % 2].is_none()));
@@ -263,7 +290,7 @@ impl Rig {
             self.crashes += 1;
             return self.kill(self.poisoned, true);
         }
-        let (mut argmax, mut logits) = (Vec::new(), Vec::new());
+        let (mut argmax, mut logits, mut draft_tokens) = (Vec::new(), Vec::new(), Vec::new());
         for (number, span) in window.spans.iter().enumerate() {
             let is_sound = !aborted && !self.spoiled.contains(&(window.id, number));
             let sequence = stage.cache.run(span).filter(|_| is_sound);
@@ -272,12 +299,15 @@ impl Rig {
                 self.spoiled.insert((window.id, number));
             }
             for back in (0..span.outputs as usize).rev().filter(|_| !aborted) {
-                let row = toy::logits(sequence.as_ref().map_or(&[NAN_TOKEN], |all| &all[..all.len() - back]));
+                let seen = sequence.as_ref().map_or(&[NAN_TOKEN][..], |all| &all[..all.len() - back]);
+                let row = toy::logits(seen);
+                draft_tokens.extend(self.settings.has_draft_layer.then(|| toy::guess(seen)));
                 argmax.push(toy::argmax(&row));
                 logits.extend(if span.logits { row } else { vec![f32::NAN; VOCAB] });
             }
         }
         stage.argmax.clone_from(&argmax);
+        self.now_ns += if window.spans[0].follows_row.is_none() { self.gap_ns } else { 0 };
         let started_ns = self.now_ns;
         self.now_ns += 1_000_000 + self.token_ns * (tokens.len() as u64 - 1);
         let report = Report {
@@ -296,7 +326,8 @@ impl Rig {
             used_experts,
             use_counts: vec![1],
             report: Some(report),
-            ..Finished::default()
+            draft_probabilities: vec![0.7; draft_tokens.len()],
+            draft_tokens,
         };
         stage.reports.push_back((finished, logits));
     }

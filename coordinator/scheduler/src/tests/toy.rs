@@ -2,8 +2,9 @@
 
 use terrace_engine::{Finish, Output, Request};
 use terrace_proto::PAGE_TOKENS;
-use terrace_proto::worker::Span;
+use terrace_proto::worker::{Berth, Park, Span};
 
+use crate::Settings;
 use crate::sampler::{Sampler, Scratch};
 
 pub const VOCAB: usize = 40;
@@ -65,34 +66,72 @@ pub fn answer(request: Request, context_tokens: usize) -> Vec<Output> {
     outputs
 }
 
-/// One stage's KV cache. A cell holds its token, and a digest of all the cells that were read to make it.
-pub struct Cache(Vec<(u32, u64)>);
+/// The draft layer's guess at the token after the argmax of `tokens`. It is right seven times in ten.
+pub fn guess(tokens: &[u32]) -> u32 {
+    let tokens = [tokens, &[argmax(&logits(tokens))]].concat();
+    let is_wrong = mix(tokens.len() as u64, tokens[0].into()) % 10 >= 7;
+    argmax(&logits(&tokens)) ^ u32::from(is_wrong)
+}
+
+/// One stage's KV cache and state slots. A cell holds its token, and a digest of all the cells that were
+/// read to make it. A slot holds such a digest too.
+pub struct Cache {
+    cells: Vec<(u32, u64)>,
+    states: Vec<u64>,
+    history_tokens: usize,
+}
 
 impl Cache {
-    pub fn new(pages: usize) -> Self {
-        Self(vec![(0, 0); pages * PAGE_TOKENS])
+    pub fn new(settings: &Settings) -> Self {
+        Self {
+            cells: vec![(0, 0); settings.kv_pages * PAGE_TOKENS],
+            states: vec![0; settings.state_slots],
+            history_tokens: settings.history_tokens,
+        }
+    }
+
+    /// Carries out `park` between this cache and `ram`.
+    pub fn park(&mut self, ram: &mut Self, park: &Park) {
+        let (from, to) = if park.restores { (ram, self) } else { (self, ram) };
+        let ends = |&Berth { on_device, in_ram }: &Berth| {
+            (if park.restores { [in_ram, on_device] } else { [on_device, in_ram] }).map(|end| end as usize)
+        };
+        for [source, target] in park.pages.iter().map(ends) {
+            let page = &from.cells[source * PAGE_TOKENS..][..PAGE_TOKENS];
+            to.cells[target * PAGE_TOKENS..][..PAGE_TOKENS].copy_from_slice(page);
+        }
+        park.state.iter().map(ends).for_each(|[source, target]| to.states[target] = from.states[source]);
     }
 
     fn cell(&mut self, span: &Span, position: usize) -> &mut (u32, u64) {
-        &mut self.0[span.pages[position / PAGE_TOKENS] as usize * PAGE_TOKENS + position % PAGE_TOKENS]
+        &mut self.cells[span.pages[position / PAGE_TOKENS] as usize * PAGE_TOKENS + position % PAGE_TOKENS]
     }
 
-    /// Writes the span, and returns the whole sequence. `None` if a cell was not made from those before it.
+    /// Writes the span, and returns the whole sequence. `None` if a cell, the state or the history was not
+    /// made from the cells before it.
     pub fn run(&mut self, span: &Span) -> Option<Vec<u32>> {
-        let (mut tokens, mut digest) = (Vec::new(), 0);
-        for position in 0..span.position as usize + span.tokens.len() {
-            let cell = self.cell(span, position);
-            if let Some(new) = position.checked_sub(span.position as usize) {
-                *cell = (span.tokens[new], mix(digest, span.tokens[new].into()));
+        let (start, mut tokens, mut digests) = (span.position as usize, Vec::new(), vec![0]);
+        for position in 0..start + span.tokens.len() {
+            let (cell, before) = (self.cell(span, position), digests[position]);
+            if let Some(new) = position.checked_sub(start) {
+                *cell = (span.tokens[new], mix(before, span.tokens[new].into()));
             }
-            digest = mix(digest, cell.0.into());
-            tokens.push((cell.1 == digest).then_some(cell.0));
+            let digest = mix(before, cell.0.into());
+            tokens.push((cell.1 == digest).then_some(cell.0)?);
+            digests.push(digest);
         }
-        tokens.into_iter().collect()
+        for (&slot, &digest) in span.keep.iter().rev().zip(digests.iter().rev()) {
+            self.states[slot as usize] = digest;
+        }
+        let state = span.state.map(|slot| self.states[slot as usize]);
+        let is_sound = state == (start > 0 && !self.states.is_empty()).then_some(digests[start])
+            && span.history == tokens[start.saturating_sub(self.history_tokens)..start];
+        is_sound.then_some(tokens)
     }
 
     /// What a window that is cut short may leave.
     pub fn spoil(&mut self, span: &Span) {
         (0..span.tokens.len()).for_each(|at| *self.cell(span, span.position as usize + at) = (0, 0));
+        span.keep.iter().for_each(|&slot| self.states[slot as usize] = 0);
     }
 }

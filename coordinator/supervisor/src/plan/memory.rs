@@ -9,7 +9,7 @@ use terrace_proto::{PAGE_TOKENS, WorkerId};
 use terrace_residency::{Budget, Plan, Sizing, StageSizing};
 
 use super::layout::{Layout, Part};
-use super::listing_order;
+use super::{ParkingPlan, listing_order};
 use crate::{Bytes, CacheSize, Kv, Machine, Settings};
 
 /// RAM that the store leaves alone: for the processes themselves, for each CUDA context, and a part of
@@ -26,6 +26,8 @@ pub struct Room {
     least: Plan,
     reserve_bytes: u64,
     ram_bytes: u64,
+    /// In what the largest store leaves.
+    pub parking: ParkingPlan,
 }
 
 pub struct MemoryPlan {
@@ -79,7 +81,10 @@ impl Room {
         let headroom =
             BASE_HEADROOM_BYTES + contexts * CARD_HEADROOM_BYTES + machine.ram_bytes / HEADROOM_DIVISOR;
         sizing.ram_bytes = ram_bytes.min(machine.ram_bytes.saturating_sub(headroom)).saturating_sub(needed);
-        Ok(Self { least: Plan::new(&sizing), sizing, reserve_bytes, ram_bytes })
+        let least = Plan::new(&sizing);
+        let left_bytes = sizing.ram_bytes.saturating_sub(least.size(WorkerId::Cpu).bytes);
+        let parking = ParkingPlan::new(spec, settings.kv, settings.park_ram.0.min(left_bytes));
+        Ok(Self { least, sizing, reserve_bytes, ram_bytes, parking })
     }
 
     /// The store's size, if it holds every expert and so does not depend on the caches.
@@ -146,7 +151,11 @@ impl Room {
         let contents = match worker {
             WorkerId::Cpu => {
                 let resident = if plan.resident_ram() { ", resident RAM" } else { "" };
-                format!("store for {experts} of {} available{resident}", Bytes(self.ram_bytes))
+                format!(
+                    "store for {experts} of {} available{resident}, {}",
+                    Bytes(self.ram_bytes),
+                    self.parking.describe()
+                )
             }
             WorkerId::Peer => format!("scratch {}, cache for {experts}", Bytes(loaded.scratch_bytes)),
             WorkerId::Stage(_) => format!(
@@ -195,7 +204,7 @@ pub(super) fn trunk_and_kv_bytes(settings: &Settings, spec: &Spec, layout: &Layo
 }
 
 /// An int8 head has a scale, and an indexer an f32 key for each position and each block.
-fn page_bytes(kv: Kv, spec: &Spec, layer: &Layer) -> usize {
+pub(super) fn page_bytes(kv: Kv, spec: &Spec, layer: &Layer) -> usize {
     let Mixer::Attention(attention) = &layer.mixer else { return 0 };
     let head_bytes = match kv {
         Kv::F32 => 4 * spec.head_size,

@@ -3,9 +3,11 @@
 mod cores;
 mod layout;
 mod memory;
+mod parking;
 
 pub use layout::{Layout, Opened};
 pub use memory::{MemoryPlan, Room};
+pub use parking::ParkingPlan;
 
 use terrace_proto::WorkerId;
 

@@ -2,14 +2,15 @@ use std::collections::BTreeMap;
 use std::sync::LazyLock;
 
 use anyhow::Result;
-use terrace_model::synthetic::{Architecture, Synthetic};
+use terrace_model::synthetic::{Architecture, DraftHead, Synthetic};
 use terrace_model::{Model, Spec};
 use terrace_proto::WorkerId;
 use terrace_proto::worker::{DeviceInfo, Loaded};
 
 use super::layout::split_by_weight;
+use super::memory::trunk_and_kv_bytes;
 use super::*;
-use crate::{Bytes, CacheSize, Device, Machine, Settings, TestSettings};
+use crate::{Bytes, CacheSize, Device, Kv, Machine, Settings, TestSettings};
 
 const PRIMARY: WorkerId = WorkerId::Stage(0);
 const CARD_BYTES: u64 = 1 << 30;
@@ -30,6 +31,10 @@ fn on(devices: &[Device]) -> Settings {
 }
 
 fn layout(settings: &Settings, cores: usize) -> Result<Layout> {
+    layout_of(&SPEC, settings, cores)
+}
+
+fn layout_of(spec: &Spec, settings: &Settings, cores: usize) -> Result<Layout> {
     let open = |device| match device {
         Device::Card(card) => {
             let total_bytes = CARD_BYTES * u64::from(1 + 2 * card);
@@ -45,7 +50,7 @@ fn layout(settings: &Settings, cores: usize) -> Result<Layout> {
         settings.devices.iter().enumerate().map(|(stage, &device)| (WorkerId::Stage(stage), open(device))),
     );
     devices.extend(settings.peer_device.map(|device| (WorkerId::Peer, open(device))));
-    Layout::new(settings, &SPEC, &machine(cores), &devices)
+    Layout::new(settings, spec, &machine(cores), &devices)
 }
 
 /// With `spare_bytes` of each card left over the reserve, once the workers have loaded.
@@ -112,6 +117,41 @@ fn layers_are_split_by_memory_unless_the_user_says_where() {
     assert!(layout(&on(&[Device::Host; 5]), 8).is_err());
 }
 
+/// Two DeltaNet and two attention layers, and a draft layer if the settings want it.
+fn hybrid(mut settings: Settings) -> (Spec, Result<Layout>) {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    Synthetic { draft: DraftHead::Random, experts: 4, ..Synthetic::new(Architecture::Qwen35Moe) }
+        .write(file.path())
+        .unwrap();
+    settings.model = file.path().into();
+    let spec = settings.open_model().unwrap().spec().clone();
+    let layout = layout_of(&spec, &settings, 8);
+    (spec, layout)
+}
+
+#[test]
+fn the_draft_layer_stays_with_the_last_main_layer_and_moves_no_split() {
+    let last = |spec, layer_split| {
+        let (_, layout) = hybrid(Settings { spec, layer_split, ..on(&[Device::Host; 2]) });
+        layout.ok().map(|layout| layout.parts[&WorkerId::Stage(1)].layers.clone())
+    };
+    assert_eq!(
+        [last(1, vec![]), last(2, vec![]), last(2, vec![3]), last(2, vec![4])],
+        [Some(2..4), Some(2..5), Some(3..5), None]
+    );
+}
+
+#[test]
+fn a_recurrent_layer_needs_states_and_no_pages() {
+    let first_layer = |kv, parallel| {
+        let settings = Settings { kv, parallel, layer_split: vec![1], ..on(&[Device::Host; 2]) };
+        let (spec, Ok(layout)) = hybrid(settings.clone()) else { panic!("the layout was refused") };
+        let bytes = trunk_and_kv_bytes(&settings, &spec, &layout, &layout.parts[&PRIMARY]) as usize;
+        (bytes - spec.layers[0].trunk_bytes()) as f64 / spec.state_bytes(0..1) as f64
+    };
+    assert_eq!([first_layer(Kv::F32, 1), first_layer(Kv::Int8, 4)], [6.0, 12.0]);
+}
+
 #[test]
 fn automatic_caches_fill_their_card_together() {
     let spare_bytes = 2 << 20;
@@ -140,6 +180,22 @@ fn too_little_memory_says_what_is_needed_and_what_is_there() {
     let test = TestSettings { ram_limit: Some(Bytes(1 << 20)), ..TestSettings::default() };
     let ram = refusal(Settings { test, ..on(&[Device::Host]) });
     assert!(ram.starts_with("too little RAM: ") && ram.ends_with("1.00 MiB is available"), "{ram}");
+}
+
+#[test]
+fn parking_takes_what_the_store_leaves_up_to_its_limit() {
+    let card = on(&[Device::Card(0)]);
+    let parking = |park_bytes, ram_limit| {
+        let test = TestSettings { ram_limit, ..TestSettings::default() };
+        let settings = Settings { park_ram: Bytes(park_bytes), test, ..card.clone() };
+        Room::new(&settings, &SPEC, &machine(16), &layout(&settings, 16).unwrap()).unwrap().parking
+    };
+    let limited = parking(8 << 20, None);
+    assert!(limited.pages > 0 && (7 << 20..=8 << 20).contains(&limited.bytes), "{limited:?}");
+    assert_eq!(parking(0, None).describe(), "no parking");
+    let store_bytes = memory(&card, 0).unwrap().experts.size(WorkerId::Cpu).bytes;
+    let ram_bytes = layout(&card, 16).unwrap().geometry.bulk_bytes() + store_bytes + (8 << 20);
+    assert_eq!(parking(1 << 30, Some(Bytes(ram_bytes))).pages, limited.pages);
 }
 
 #[test]

@@ -151,6 +151,8 @@ impl Crew {
         match &kind {
             command::Kind::Window(window) => windows.push_back(window.id),
             command::Kind::Round(round) => rounds.push_back(round.id),
+            // A stage gives these a time limit itself.
+            command::Kind::Park(_) => {}
         }
         let _ = commands.send(Command { kind: Some(kind) });
     }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use terrace_engine::{Error, Output, Outputs, Request, Status};
 use terrace_model::Spec;
-use terrace_proto::worker::{Finished, command, event};
+use terrace_proto::worker::{Finished, Parked, command, event};
 use terrace_proto::{Board, Helper, WorkerId, now_ns};
 use terrace_residency::Residency;
 use terrace_scheduler::{Action, Event, RequestId, Scheduler};
@@ -14,9 +14,13 @@ use tokio::task::AbortHandle;
 
 use super::report::log_window;
 use super::{Inbox, Message, Shell};
-use crate::plan::Layout;
+use crate::machine::available_ram_bytes;
+use crate::plan::{Layout, ParkingPlan};
 use crate::worker::News;
 use crate::{Settings, policy};
+
+/// With less RAM than this available, nothing is parked: the kernel might kill a process to find it.
+const PARKING_HEADROOM_BYTES: u64 = 512 << 20;
 
 struct Client {
     outputs: mpsc::UnboundedSender<Output>,
@@ -36,7 +40,7 @@ pub struct Serving {
     clients: HashMap<RequestId, Client>,
     /// Aborted windows that a helper may still be at work on, with their stages.
     unreleased: Vec<(usize, u64, Helper)>,
-    /// Outputs and records, which wait until the workers have their commands.
+    /// Outputs, records and parking, which wait until the workers have their windows.
     deliveries: Vec<Action>,
 }
 
@@ -45,6 +49,7 @@ impl Serving {
         settings: &Settings,
         spec: &Spec,
         layout: &Layout,
+        parking: ParkingPlan,
         board: Arc<Board>,
         residency: Residency,
     ) -> Self {
@@ -52,6 +57,8 @@ impl Serving {
         let expert_bytes = (blob_bytes / spec.layers.len()) as u64;
         let scheduling = terrace_scheduler::Settings {
             state_slots: layout.state_slots,
+            parked_pages: parking.pages,
+            parked_states: parking.states,
             history_tokens: spec.history_tokens(),
             has_draft_layer: spec.draft.is_some(),
             parallel: settings.parallel,
@@ -189,7 +196,9 @@ impl Shell {
                 Action::AwaitRelease { stage, window, helper } => {
                     serving.unreleased.push((stage, window, helper))
                 }
-                Action::Output { .. } | Action::Record(_) => serving.deliveries.push(action),
+                Action::Output { .. } | Action::Record(_) | Action::Park { .. } => {
+                    serving.deliveries.push(action)
+                }
             }
         }
         sent_window
@@ -223,6 +232,15 @@ impl Shell {
                     self.profile.learned();
                     log_window(&record);
                     self.subscribers.retain(|subscriber| subscriber.send(record.clone()).is_ok());
+                }
+                Action::Park { stage, park } => {
+                    let id = WorkerId::Stage(stage);
+                    if park.restores || available_ram_bytes() >= PARKING_HEADROOM_BYTES {
+                        self.crew.send(id, command::Kind::Park(park));
+                    } else {
+                        let news = News::Event(event::Kind::Parked(Parked { id: park.id, failed: true }));
+                        let _ = self.inbox.send(Message::Worker { id, epoch: self.crew[id].epoch, news });
+                    }
                 }
                 _ => unreachable!("`dispatch` has carried out all others"),
             }

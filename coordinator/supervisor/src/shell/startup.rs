@@ -3,12 +3,14 @@
 //! The first time, the workers meet twice: the layout needs every device, and the memory plan every load.
 //! A worker that dies meanwhile is replaced as at any other time, and the others wait for it.
 
+use std::collections::BTreeMap;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
-use terrace_proto::worker::{DeviceInfo, KvType, LoadRequest, ReserveRequest, Signal};
+use terrace_model::Model;
+use terrace_proto::worker::{DeviceInfo, KvType, LoadRequest, ParkingArea, ReserveRequest, Signal};
 use terrace_proto::{Board, MemoryFile, WorkerId};
 use terrace_residency::{Plan, Residency};
 use tracing::{info, warn};
@@ -16,20 +18,25 @@ use tracing::{info, warn};
 use super::crew::Phase;
 use super::serving::Serving;
 use super::{Inbox, Message, Shell};
-use crate::plan::{Layout, MemoryPlan, Opened, Room};
+use crate::plan::{Layout, MemoryPlan, Opened, ParkingPlan, Room};
 use crate::policy::Cause;
 use crate::worker::{Call, open_call};
 use crate::{AdaptSignal, Bytes, Device, Kv, Machine, Mtp, PleIo, Settings, Simd};
 
 pub struct Startup {
     model: Source,
-    draft_layer: Option<Source>,
-    /// Workers inherit these two, so they are made before the first one starts.
+/// Workers open these by the model's name.
+shards: Vec<Source>,
+draft_layer: Option<Source>,
+    /// Workers inherit these three, so they are made before the first one starts.
     store: Arc<MemoryFile>,
     bulk: MemoryFile,
+    parking: MemoryFile,
     arranged: Option<Arranged>,
     plan: Option<Plan>,
     store_is_allocated: bool,
+    /// What each worker's watchdog last changed to.
+    pub signals: BTreeMap<WorkerId, i32>,
 }
 
 /// What is settled once every device is open.
@@ -63,16 +70,19 @@ impl Source {
 }
 
 impl Startup {
-    pub fn new(settings: &Settings) -> Result<Self> {
+    pub fn new(settings: &Settings, model: &Model) -> Result<Self> {
         let memory = |name| MemoryFile::new(name).context("cannot create shared memory");
         Ok(Self {
             model: Source::new(&settings.model)?,
+shards: model.gguf().paths().map(Source::new).collect::<Result<_>>()?,
             draft_layer: if let Mtp::File(path) = &settings.mtp { Some(Source::new(path)?) } else { None },
             store: Arc::new(memory("terrace-store")?),
             bulk: memory("terrace-mailboxes")?,
+            parking: memory("terrace-parking")?,
             arranged: None,
             plan: None,
             store_is_allocated: false,
+signals: BTreeMap::new(),
         })
     }
 
@@ -94,7 +104,8 @@ impl Startup {
 
     fn load_request(&self, settings: &Settings, id: WorkerId, epoch: u32) -> Result<Option<LoadRequest>> {
         let Some(Arranged { layout, board, .. }) = &self.arranged else { return Ok(None) };
-        let part = &layout.parts[&id];
+        self.shards.iter().try_for_each(|shard| shard.unchanged_path().map(drop))?;
+let part = &layout.parts[&id];
         let kv_type = match settings.kv {
             Kv::F16 => KvType::F16,
             Kv::F32 => KvType::F32,
@@ -132,12 +143,24 @@ impl Startup {
             AdaptSignal::Stream => Signal::Stream,
             AdaptSignal::Host => Signal::Host,
         };
+        let ParkingPlan { bytes, states, .. } = self.arranged.as_ref()?.room.parking;
+        // Each stage's area is as large as all of them can get together, and stays sparse.
+        let area = |stage: usize| ParkingArea {
+            fd: self.parking.fd(),
+            offset: stage as u64 * bytes,
+            bytes,
+            state_places: states as u32,
+        };
         Some(ReserveRequest {
             store_fd: self.store.fd(),
             slot_bytes: if id == WorkerId::Cpu { 0 } else { plan.size(id).bytes },
-            signal: signal.into(),
+            signal: self.signals.get(&id).copied().unwrap_or(signal.into()),
             register_later: is_restart,
             lose_signal: settings.test.lose_signal.filter(|_| !is_restart).unwrap_or(0),
+            parking: match id {
+                WorkerId::Stage(stage) if bytes > 0 => Some(area(stage)),
+                _ => None,
+            },
         })
     }
 }
@@ -243,8 +266,14 @@ impl Shell {
             self.startup.allocate_store(experts.size(WorkerId::Cpu).bytes, &self.inbox);
         }
         let residency = Residency::new(&experts, self.settings.policy(), self.profile.load().as_ref());
-        self.serving =
-            Some(Serving::new(&self.settings, self.model.spec(), layout, Arc::clone(board), residency));
+        self.serving = Some(Serving::new(
+            &self.settings,
+            self.model.spec(),
+            layout,
+            room.parking,
+            Arc::clone(board),
+            residency,
+        ));
         self.startup.plan = Some(experts);
         Ok(())
     }

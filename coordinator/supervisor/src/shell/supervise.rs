@@ -72,8 +72,11 @@ impl Shell {
                 life.windows.retain(|&window| window != finished.window);
                 serving.finished(stage, finished);
             }
-            (event::Kind::Finished(_), _) => {
-                self.lose(id, Cause::Fault("it reported a window, but is no stage".into()))
+            (event::Kind::Parked(parked), WorkerId::Stage(stage)) => {
+                serving.handle(Scheduled::Parked { stage, parked })
+            }
+            (event::Kind::Finished(_) | event::Kind::Parked(_), _) => {
+                self.lose(id, Cause::Fault("it answered as a stage, but is none".into()))
             }
             (event::Kind::Landed(landed), _) => {
                 life.landings += 1;
@@ -81,7 +84,8 @@ impl Shell {
                 life.rounds.drain(..settled.map_or(0, |index| index + 1));
                 serving.handle(Scheduled::Landed { worker: id, landed });
             }
-            (event::Kind::Fault(message), _) => self.lose(id, Cause::Fault(message)),
+            (event::Kind::Signal(signal), _) => _ = self.startup.signals.insert(id, signal),
+(event::Kind::Fault(message), _) => self.lose(id, Cause::Fault(message)),
         }
     }
 

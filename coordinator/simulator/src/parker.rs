@@ -1,0 +1,39 @@
+//! A stage's parking thread. Each page or state takes a step, so windows and faults come between them.
+
+use std::collections::VecDeque;
+
+use terrace_proto::worker::{Park, Parked};
+
+use crate::toy::KvCache;
+
+#[derive(Default)]
+pub struct Parker {
+    /// With the copies that are still to do.
+    pub queue: VecDeque<Park>,
+    /// Messages on their way to the coordinator.
+    pub parked: VecDeque<Parked>,
+}
+
+impl Parker {
+    /// Both sides have a cache for each of the stage's layers. Without RAM, a save stops half done.
+    pub fn step(&mut self, device: &mut [KvCache], ram: &mut [KvCache], has_ram: bool) {
+        let park = self.queue.front_mut().expect("there is work");
+        let failed = !has_ram && !park.restores;
+        let page = park.pages.pop();
+        let Some(berth) = page.or_else(|| park.state.take()).filter(|_| !failed) else {
+            self.parked.push_back(Parked { id: park.id, failed });
+            self.queue.pop_front();
+            return;
+        };
+        for (device, ram) in device.iter_mut().zip(ram) {
+            let (mut from, mut to) = ((device, berth.on_device as usize), (ram, berth.in_ram as usize));
+            if park.restores {
+                std::mem::swap(&mut from, &mut to);
+            }
+            match page {
+                Some(_) => to.0.pages[to.1] = from.0.pages[from.1],
+                None => to.0.states[to.1] = from.0.states[from.1],
+            }
+        }
+    }
+}
