@@ -20,13 +20,13 @@ from pathlib import Path
 from typing import Any
 
 from client import post_completion
-from serving import Server, serve
+from serving import Endpoint, Server, serve
 
 PIECES_BEFORE_KILL = 16
 POLL_SECONDS = 0.005
 
 
-def workers(server: Server) -> dict[str, dict[str, Any]]:
+def workers(server: Endpoint) -> dict[str, dict[str, Any]]:
     return {worker["name"]: worker for worker in server.status()["workers"]}
 
 
@@ -50,7 +50,7 @@ def stream(url: str, body: dict[str, Any], under_way: threading.Event) -> tuple[
     return text, max(later - earlier for earlier, later in itertools.pairwise(times))
 
 
-def kill_during_stream(server: Server, body: dict[str, Any], name: str, expected: str) -> tuple[float, float, float]:
+def kill_during_stream(server: Endpoint, body: dict[str, Any], name: str, expected: str) -> tuple[float, float, float]:
     """The longest gap, and the seconds until the old process was gone and until the new one was ready."""
     pid, under_way = workers(server)[name]["pid"], threading.Event()
     with ThreadPoolExecutor(1) as pool:

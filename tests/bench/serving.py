@@ -15,14 +15,18 @@ from typing import Any
 
 
 @dataclass
-class Server:
+class Endpoint:
     url: str
-    pid: int
-    log: Path
 
     def status(self) -> Any:
         with urllib.request.urlopen(f"{self.url}/status", timeout=60) as response:
             return json.load(response)
+
+
+@dataclass
+class Server(Endpoint):
+    pid: int
+    log: Path
 
 
 @contextmanager
