@@ -131,3 +131,40 @@ impl Parking {
         unsafe { lane.copy(batch.transfers(lane.address()).map(Transfer::reversed)) }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use terrace_proto::MemoryFile;
+
+    use super::*;
+    use crate::host::Host;
+
+    #[test]
+    fn elements_of_any_size_come_back_to_other_pages_and_slots() {
+        let sizes = [BATCH_BYTES / 2 + 8, BATCH_BYTES / 2, 24, BATCH_BYTES + 40];
+        // Each has two elements: the first is parked, and restored over the second.
+        let array = |bytes: usize| {
+            (0..2 * bytes).map(|at| if at < bytes { ((at + bytes) % 251) as u8 } else { 255 }).collect()
+        };
+        let mut memory: [Vec<u8>; 4] = sizes.map(array);
+        let starts = memory.each_mut().map(|array| (array.as_mut_ptr() as Address, array.len() / 2));
+        let arrays = [&starts[..3], &starts[3..]].map(|starts| Arrays { elements: 2, starts: starts.into() });
+        let file = MemoryFile::new("test").unwrap();
+        let bytes = 2 * sizes.iter().sum::<usize>() as u64;
+        let area = ParkingArea { fd: file.fd(), offset: 100, bytes, state_places: 2 };
+        let parking = Parking::new(Arc::new(Host::new()), area, arrays).unwrap();
+        let batches = |on_device, in_ram| {
+            let berth = Berth { on_device, in_ram };
+            parking.batches(&Park { pages: vec![berth], state: Some(berth), ..Park::default() })
+        };
+        assert!(batches(2, 0).is_err() && batches(0, 2).is_err());
+
+        let mut uploader = Uploader::new(&*parking.device, BATCH_BYTES).unwrap();
+        assert!(parking.save(uploader.first_lane(), &batches(0, 1).unwrap()).unwrap());
+        assert!(parking.save(uploader.first_lane(), &batches(1, 0).unwrap()).unwrap());
+        uploader.spread(&batches(1, 1).unwrap(), |lane, batch| parking.restore(lane, batch)).unwrap();
+        for (array, bytes) in memory.iter().zip(sizes) {
+            assert!(array[..bytes] == array[bytes..] && !array.contains(&255), "{bytes} bytes");
+        }
+    }
+}
