@@ -117,7 +117,7 @@ fn locate(value: &str, hint: ValueHint, folder: &Path) -> PathBuf {
         _ => folder.join(value),
     };
     let is_path = match hint {
-        ValueHint::FilePath | ValueHint::DirPath => !["", crate::flags::OFF].contains(&value),
+        ValueHint::FilePath | ValueHint::DirPath => !["", "auto", crate::flags::OFF].contains(&value),
         // A model's name may be a repository's instead.
         ValueHint::AnyPath => !value.is_empty() && (path.exists() || value.starts_with(['.', '~'])),
         _ => false,

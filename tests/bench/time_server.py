@@ -14,7 +14,7 @@ from pathlib import Path
 
 from client import post_completion
 
-TOKENS_BETWEEN_RUNS = 3000
+RUNS, TOKENS_BETWEEN_RUNS = 4, 3000
 # A prompt takes at most this much of the chain. A longer one starts with the chain's last words, backwards, which are
 # of no use to prompt lookup.
 CHAIN_TOKENS, FILLER_WORDS = 8192, 4096
@@ -52,7 +52,7 @@ def main() -> None:
     parser.add_argument("model", help="the file that make_model.py or make_hybrid_model.py wrote")
     parser.add_argument("prompt_tokens", type=int, nargs="?", default=2048)
     parser.add_argument("new_tokens", type=int, nargs="?", default=512)
-    parser.add_argument("--runs", type=int, choices=[1, 2, 3], default=3)
+    parser.add_argument("--runs", type=int, choices=range(1, RUNS), default=RUNS - 1)
     arguments = parser.parse_args()
     chain = json.loads(Path(f"{arguments.model}.chain").read_text())
 

@@ -10,12 +10,13 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use terrace_engine::{Health, Status};
 
+use crate::common::models::DraftHead;
 use crate::common::{Completion, Device, Server, models, wait_for};
 use crate::faults::{
     caught_loading, entries, find_worker, restarts, status_field, varied_requests, with_traffic,
 };
 use crate::pipeline::RECKLESS;
-use crate::speculation::{CHURN, Workload};
+use crate::speculation::{CHURN, HYBRIDS, Workload, hybrid};
 
 /// Prompts take several windows, of which the long ones stream their experts.
 const CHUNKS: &str = "--prefill-chunk 48 --stream-above 24 --max-context 2048";
@@ -222,13 +223,26 @@ fn two_stages_with_two_windows_in_flight(device: Device) {
     chaos(&models::tiny(), varied_requests(), device, Topology::TwoStages, 2, 24);
 }
 
-crate::on_each_device!(one_stage_and_a_peer, two_stages_with_two_windows_in_flight);
+fn recurrent_models_with_a_draft_layer(device: Device) {
+    for (architecture, topology) in HYBRIDS.into_iter().zip([Topology::OneStage, Topology::TwoStages]) {
+        chaos(&hybrid(architecture, DraftHead::Random), varied_requests(), device, topology, 6, 12);
+    }
+}
+
+crate::on_each_device!(
+    one_stage_and_a_peer,
+    two_stages_with_two_windows_in_flight,
+    recurrent_models_with_a_draft_layer
+);
 
 #[test]
 #[ignore = "takes minutes"]
 fn two_hundred_faults_on_each_topology() {
     for (topology, seed) in [(Topology::OneStage, 3), (Topology::TwoStages, 4)] {
         chaos(&models::tiny(), varied_requests(), Device::Host, topology, seed, 200);
+        for architecture in HYBRIDS {
+            chaos(&hybrid(architecture, DraftHead::Apt), varied_requests(), Device::Host, topology, seed, 60);
+        }
     }
 }
 

@@ -1,7 +1,8 @@
 //! A layer split, with one or two windows in flight and experts on the move, changes no bit of an answer.
 
+use crate::common::models::DraftHead;
 use crate::common::{Completion, Device, assert_same_bits, models};
-use crate::speculation::Workload;
+use crate::speculation::{HYBRIDS, Workload, hybrid};
 
 /// A window starts on every guess, and every second guess is made wrong.
 pub const RECKLESS: &str = "--spec-min-p 0 --pipeline-theta 0 --wrong-guess-every 2";
@@ -34,6 +35,24 @@ fn every_split_and_depth(device: Device) {
     for (splits, size) in [("1", 1), ("2", 2), ("3", 4), ("1,3", 3)] {
         check_guesses(&workload, &format!("{} --spec {size}", stages(device, splits)));
         check_serial(&workload, &format!("{} --spec {}", stages(device, splits), 2 * size));
+    }
+}
+
+/// Both stages hold recurrent state, and the second the draft layer. Guesses come from lookup and from that.
+fn recurrent_state_under_guesses(device: Device) {
+    for (architecture, draft) in
+        HYBRIDS.into_iter().flat_map(|it| [(it, DraftHead::Random), (it, DraftHead::Apt)])
+    {
+        let model = hybrid(architecture, draft);
+        let size = if draft == DraftHead::Apt {
+            "--spec 1 --mtp ".to_owned() + model.to_str().unwrap()
+        } else {
+            "--spec 4".into()
+        };
+        check_guesses(
+            &Workload::synthetic(&model, device),
+            &format!("{} {size} --resident-ram", stages(device, "2")),
+        );
     }
 }
 
@@ -71,6 +90,7 @@ fn cancelled_requests_leave_the_pipeline_sound(device: Device) {
 
 crate::on_each_device!(
     every_split_and_depth,
+    recurrent_state_under_guesses,
     beside_every_kind_of_swap,
     chunks_of_a_prompt_overlap,
     cancelled_requests_leave_the_pipeline_sound,

@@ -3,9 +3,10 @@
 use std::fs;
 use std::path::Path;
 
-use crate::common::models::{self, Architecture, Synthetic};
+use crate::common::models::{self, Architecture, DraftHead, Synthetic};
 use crate::common::{Completion, Device, Server};
 use crate::residency::hit_percent;
+use crate::speculation::hybrid;
 
 const IGNORED: &str = "ignoring the expert profile";
 
@@ -27,6 +28,14 @@ fn each_model_keeps_its_own_in_the_state_directory() {
     assert_eq!(fs::read_dir(folder.path().join("profiles")).unwrap().count(), 2);
     let (warm, _) = serve_once(&model, &flags);
     assert!(warm > cold + 25.0, "{cold}% cold, {warm}% warm");
+}
+
+#[test]
+fn it_outlasts_turning_the_draft_layer_on_and_off() {
+    let (model, folder) = (hybrid(Architecture::Qwen35Moe, DraftHead::Random), tempfile::tempdir().unwrap());
+    let [cold, with, without] = ["off", model.to_str().unwrap(), "off"]
+        .map(|mtp| serve_once(&model, &format!("--state-dir {} --mtp {mtp}", folder.path().display())).0);
+    assert!(with.min(without) > cold + 15.0, "{cold}% cold, then {with}% and {without}%");
 }
 
 #[test]

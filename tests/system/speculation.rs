@@ -3,13 +3,22 @@
 use std::path::Path;
 
 use serde_json::json;
+use tempfile::TempPath;
 use terrace_engine::WindowCounts;
 
+use crate::common::models::{Architecture, DraftHead, Synthetic};
 use crate::common::{Answer, Completion, Device, Server, assert_same_bits, models};
 
 /// Experts move after every window, for any gain at all.
 pub const CHURN: &str = "--expert-cache 25% --adapt-every 1 --adapt-min-gain 0";
 const SOURCE_FILE: &str = include_str!("../data/inventory.py");
+
+pub const HYBRIDS: [Architecture; 2] = [Architecture::Qwen35Moe, Architecture::Qwen4Exp];
+
+/// A recurrent model with a draft layer.
+pub fn hybrid(architecture: Architecture, draft: DraftHead) -> TempPath {
+    models::synthetic(Synthetic { draft, ..Synthetic::new(architecture) })
+}
 
 /// Requests, with the answers that one stage gives them one by one and a token at a time.
 pub struct Workload<'a> {
@@ -91,6 +100,44 @@ fn every_window_size(device: Device) {
     Workload::synthetic(&models::tiny(), device).check_sizes(&[2, 3, 4, 5, 6, 7, 8, 16]);
 }
 
+/// Lookup's drafts, which are long, on a model whose answers hang on its state.
+fn recurrent_state_under_drafts(device: Device) {
+    for architecture in HYBRIDS {
+        Workload::synthetic(&hybrid(architecture, DraftHead::Random), device).check_sizes(&[8]);
+    }
+}
+
+/// The prompts leave lookup nothing to find, so what is accepted is the draft layer's work.
+fn the_draft_layer_saves_windows(device: Device) {
+    for architecture in HYBRIDS {
+        let (model, draft) =
+            models::apart(Synthetic { draft: DraftHead::Apt, ..Synthetic::new(architecture) });
+        let requests = (1..=12).map(|seed| Completion::new(models::prompt(4, seed), 10)).collect();
+        let workload = Workload::new(&model, device, requests);
+        let [without, with] = ["off", draft.to_str().unwrap()]
+            .map(|mtp| workload.check(&format!("--spec 2 --spec-min-p 0 --mtp {mtp}")));
+        println!("{architecture:?}: {without:?} without, {with:?} with");
+        assert!(with.drafted / 2 < with.accepted && with.accepted < with.drafted, "{with:?}");
+        assert!(4 * with.total < 3 * without.total, "{with:?} {without:?}");
+    }
+}
+
+/// A conversation's next turn starts at the snapshot in its last prompt. Three that share it
+/// outgrow the KV pool, and the last is replayed. The first of the plain answers is from a cold cache.
+fn recurrent_snapshots(device: Device) {
+    for architecture in HYBRIDS {
+        let model = hybrid(architecture, DraftHead::Random);
+        let prompt = models::prompt(150, 1);
+        let turn =
+            |seed| Completion::new([&prompt[..], &models::prompt(96, seed)].concat(), 24).sampled(0.8, seed);
+        let workload = Workload::new(&model, device, (2..=4).map(turn).collect());
+        let server = workload.server("--max-context 384 --parallel 3");
+        server.complete(&Completion::new(&prompt, 4));
+        workload.check_together(&server, "from a snapshot");
+        assert_eq!(server.status().requests.cached_tokens, 3 * 128);
+    }
+}
+
 /// Without logprobs the stage hands back only its argmax, and feeds it to the next window itself.
 fn greedy_answers_without_logits(device: Device) {
     let model = models::tiny();
@@ -128,6 +175,9 @@ fn requests_that_outgrow_the_kv_pool(device: Device) {
 
 crate::on_each_device!(
     every_window_size,
+    recurrent_state_under_drafts,
+    the_draft_layer_saves_windows,
+    recurrent_snapshots,
     greedy_answers_without_logits,
     a_warm_prefix_cache,
     requests_that_outgrow_the_kv_pool,

@@ -10,6 +10,7 @@ pub struct RequestId(pub u64);
 
 /// A worker goes through `Ready`, `Lost` and `Reaped`, in that order, any number of times.
 #[derive(Debug)]
+#[allow(clippy::large_enum_variant, reason = "the large one is the common one")]
 pub enum Event<'a> {
     /// The client has left. The request gets no further output.
     Cancel(RequestId),

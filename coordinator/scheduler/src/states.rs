@@ -152,3 +152,23 @@ impl States {
         self.snapshots.remove(self.find(prefix)?)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_snapshot_gives_up_its_slot_only_when_nobody_reads_it() {
+        let mut states = States { slots: vec![Slot(Arc::new(0))], snapshots: VecDeque::new(), protected: 1 };
+        let trail = Trail { state: states.take(), ..Trail::default() };
+        states.snapshot(&trail, PAGE_TOKENS, Prefix::default());
+        assert!(states.available() == 0 && states.take().is_none());
+        drop(trail);
+        assert_eq!(
+            (states.available(), states.spare(), states.reusable_pages(&[Prefix::default()])),
+            (1, 0, 1)
+        );
+        assert!(states.take().is_some());
+        assert_eq!(states.reusable_pages(&[Prefix::default()]), 0);
+    }
+}

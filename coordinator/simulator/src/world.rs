@@ -213,7 +213,7 @@ impl<'a> World<'a> {
             Actor::LandedMessage(worker) => {
                 let waiting = &mut self.processes[worker.index()].landed;
                 let round = waiting.swap_remove(self.random.below(waiting.len()));
-                self.handle(Event::Landed { worker, landed: Landed { round, ..Landed::default() } })
+                self.handle(Event::Landed { worker, landed: Landed { round } })
             }
             Actor::Supervisor(worker) => self.supervise(worker),
             Actor::ReleasePoller => {

@@ -37,6 +37,17 @@ fn what_was_learned_warms_the_next_start() {
 }
 
 #[test]
+fn a_profile_fits_its_model_with_and_without_a_draft_layer() {
+    let main_layers = ModelKey { experts: 2, ..MODEL };
+    for (layers, experts, expected) in [(1, 2, &[0][..]), (3, 6, &[2, 3, 4])] {
+        let profile = Profile::decode(VERSION_1, main_layers).unwrap();
+        let mut rig = Rig::loading(&sizing(layers, 2, expected.len() as u64), eager(), Some(&profile));
+        rig.land_all();
+        assert_eq!(rig.in_slots(experts), expected);
+    }
+}
+
+#[test]
 fn any_flipped_bit_cut_or_addition_is_refused() {
     for bit in 0..VERSION_1.len() * 8 {
         let mut flipped = VERSION_1.to_vec();

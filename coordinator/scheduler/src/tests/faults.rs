@@ -4,7 +4,7 @@ use terrace_engine::{Constraint, Error, Output, Request};
 use terrace_proto::WorkerId;
 
 use super::toy::{self, NAN_TOKEN, POISON_TOKEN};
-use super::{Rig, greedy, sampled, settings};
+use super::{Rig, greedy, recurrent, sampled, settings};
 use crate::{Event, RequestId, Settings};
 
 /// Allows the ids that are not the last one's, modulo 3. It goes astray if it sees a token twice.
@@ -55,7 +55,13 @@ fn random_kills_and_cancellations_change_no_answer() {
             pipeline_windows: 1 + pick(4, 2),
             pipeline_theta: [0.0, 0.2][pick(5, 2)],
             wrong_guess_every: pick(6, 4) as u32,
+            has_draft_layer: pick(8, 3) == 0,
             ..settings(1 + pick(7, 3))
+        };
+        let settings = match pick(9, 4) {
+            0 => recurrent(settings),
+            1 => Settings { state_slots: 2 * settings.parallel, ..recurrent(settings) },
+            _ => settings,
         };
         let workers = settings.geometry.stages + 2;
         let mut rig = Rig::new(settings, seed);

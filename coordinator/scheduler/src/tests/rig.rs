@@ -212,7 +212,7 @@ impl Rig {
             }
             Step::Land => {
                 let (worker, round) = self.rounds.pop_front().unwrap();
-                self.handle(Event::Landed { worker, landed: Landed { round, signal: 0 } });
+                self.handle(Event::Landed { worker, landed: Landed { round } });
             }
             Step::Release => {
                 let (stage, window, helper) = self.held.pop_front().unwrap();

@@ -2,13 +2,8 @@
 
 use terrace_engine::Request;
 
-use super::{Rig, greedy, sampled, settings, toy};
-use crate::Settings;
-
-/// A text that begins to repeat itself, which the toy model mostly goes on with.
-fn copying(request: Request) -> Request {
-    Request { prompt: [toy::text(9, 150), toy::text(9, 10)].concat(), ..request }
-}
+use super::{Rig, copying, greedy, recurrent, sampled, settings};
+use crate::{Settings, WindowRecord};
 
 #[test]
 fn drafts_change_the_number_of_windows_and_nothing_else() {
@@ -91,4 +86,34 @@ fn another_request_fills_the_pipeline_without_a_guess() {
     rig.serve(|| [greedy(1, 5, 50), sampled(2, 5, 50)]);
     let windows = rig.status().windows;
     assert_eq!((windows.total, windows.pipelined, windows.rolled_back), (100, 99, 0));
+}
+
+/// The windows of short answers to random prompts, which leave lookup little to copy, once an edit has
+/// shown what windows cost.
+fn with_draft_layer(stages: usize, token_ns: u64, gap_ns: u64) -> Vec<WindowRecord> {
+    let mut rig = Rig::new(Settings { has_draft_layer: true, ..recurrent(settings(stages)) }, 1);
+    (rig.token_ns, rig.gap_ns) = (token_ns, gap_ns);
+    rig.serve(|| [copying(sampled(1, 0, 200))]);
+    rig.records.clear();
+    (1..=20).for_each(|seed| rig.serve(|| [greedy(seed, 5, 15)]));
+    rig.records.into_iter().filter(|record| record.stage + 1 == stages && !record.aborted).collect()
+}
+
+/// Of 300 tokens, those that came from windows started ahead, and those that were drafts.
+fn ahead_and_accepted(records: Vec<WindowRecord>) -> (usize, usize) {
+    (records.iter().filter(|record| record.ahead).count(), records.iter().map(|record| record.accepted).sum())
+}
+
+#[test]
+fn the_draft_layer_is_used_unless_queueing_ahead_gains_more() {
+    let [short, long] =
+        [50_000, 1_000_000].map(|gap_ns| ahead_and_accepted(with_draft_layer(1, 100_000, gap_ns)));
+    assert!(short.0 < 10 && short.1 > 90 && long.0 > 4 * long.1, "{short:?} {long:?}");
+}
+
+#[test]
+fn the_draft_layer_feeds_the_pipeline_where_tokens_are_dear() {
+    let [cheap, dear] =
+        [10_000, 600_000].map(|token_ns| ahead_and_accepted(with_draft_layer(2, token_ns, 0)));
+    assert!(cheap.1 > 2 * cheap.0 && dear.0 > 2 * dear.1 && dear.0 > 90, "{cheap:?} {dear:?}");
 }

@@ -37,6 +37,7 @@ const REAP_PATIENCE: Duration = Duration::from_secs(10);
 
 type Inbox = mpsc::UnboundedSender<Message>;
 
+#[allow(clippy::large_enum_variant, reason = "the large one is the common one")]
 pub enum Message {
     Submit(Box<Request>, std::sync::mpsc::Sender<Result<Outputs, Error>>),
     Cancel(RequestId),
@@ -82,7 +83,7 @@ impl Shell {
         inbox: Inbox,
         health: watch::Sender<Health>,
     ) -> Result<Self> {
-        let startup = Startup::new(&settings)?;
+        let startup = Startup::new(&settings, &model)?;
         let crew = Crew::new(&settings, inbox.clone())?;
         Ok(Self {
             recovery: Recovery::new(crew.ids()),
