@@ -1,5 +1,6 @@
 //! Computes the rows that a stage asks for.
 
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex, OnceLock};
 
 use anyhow::{Context, Result, bail};
@@ -61,6 +62,7 @@ impl Help for Orders {
             // SAFETY: the memory is private, and this is its only slice.
             let blobs = unsafe { self.scratch.slice_mut(0, jobs.len() * layout.bytes) };
             read_blobs(self.kernels.pool(), &store.model, order.layer, jobs, blobs)?;
+            order.progress.fetch_add(1, Ordering::Relaxed);
             let blobs = blobs.chunks_exact(layout.bytes);
             let jobs: Vec<_> =
                 blobs.zip(jobs).map(|(blob, job)| ExpertJob { blob, pairs: pairs(job) }).collect();

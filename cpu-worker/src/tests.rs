@@ -41,6 +41,7 @@ fn fill(store: &Arc<Store>, layer: usize, x: &[f32], place_of: impl Fn(u32) -> P
         blocks: bytemuck::cast_slice(&blocks),
         floats: x,
         rows: &mut rows,
+        progress: &Default::default(),
     };
     Orders::new(Arc::clone(store), Level::best(), &Threads::unpinned(2))?.fill(order)?;
     Ok(rows)

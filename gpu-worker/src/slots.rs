@@ -194,7 +194,7 @@ impl Slots {
     /// The watchdog. Copies that are complete but were not signalled are signalled here, which releases
     /// whoever waits for them, and the other kind of signal is used from then on.
     fn watch(&mut self, round: &Round, layers: &[usize], events: &Events) -> Result<()> {
-let bytes: usize = round.moves.iter().map(|each| self.blob_bytes(each.expert)).sum();
+        let bytes: usize = round.moves.iter().map(|each| self.blob_bytes(each.expert)).sum();
         let finished = self.queue.finish(ROUND_PATIENCE + Duration::from_nanos(10 * bytes as u64))?;
         let silent = layers.iter().find(|&&layer| self.landed[layer].load(Ordering::Acquire) < round.id);
         if let Some(layer) = silent {

@@ -2,12 +2,13 @@
 //! a restarted stage can serve meanwhile.
 
 use std::os::fd::RawFd;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Condvar, Mutex};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use terrace_proto::Memory;
 
-use crate::device::{Address, Device, Transfer};
+use crate::device::{Address, Device, Setup, Transfer};
 
 /// Registering holds up the driver's other calls, for some milliseconds a piece.
 const PIECE_BYTES: u64 = 128 << 20;
@@ -20,15 +21,19 @@ pub struct Store {
 
 impl Store {
     /// Maps the store for as long as the process lives, and starts registering it.
-    pub fn attach(device: &Arc<dyn Device>, fd: RawFd) -> Result<Arc<Self>> {
+    pub fn attach(device: &Arc<dyn Device>, setup: &Setup, fd: RawFd) -> Result<Arc<Self>> {
         let memory = Memory::map(fd).context("cannot map the expert store")?;
         let store = Arc::new(Self { memory, registered_bytes: Mutex::new(Ok(0)), changed: Condvar::new() });
         let (device, forever) = (Arc::clone(device), &*Box::leak(Box::new(Arc::clone(&store))));
-        std::thread::Builder::new().name("register".into()).spawn(move || forever.register(&*device))?;
+        let (board, worker) = (Arc::clone(&setup.board), setup.worker);
+        std::thread::Builder::new()
+            .name("register".into())
+            .spawn(move || forever.register(&*device, board.vitals(worker).progress))?;
         Ok(store)
     }
 
-    fn register(&self, device: &dyn Device) {
+    /// A window may be waiting for it, so each piece counts as progress.
+    fn register(&self, device: &dyn Device, progress: &AtomicU64) {
         for start in (0..self.bytes()).step_by(PIECE_BYTES as usize) {
             let end = self.bytes().min(start + PIECE_BYTES);
             let result = device.register(self.base() + start, (end - start) as usize);
@@ -36,6 +41,7 @@ impl Store {
             *self.registered_bytes.lock().expect("a panic ends the process") =
                 result.map(|()| end).map_err(|error| format!("{error:#}"));
             self.changed.notify_all();
+            progress.fetch_add(1, Ordering::Relaxed);
             if failed {
                 return;
             }

@@ -34,7 +34,7 @@ unsafe impl Sync for Board {}
 pub struct Vitals<'a> {
     /// `now_ns` when the process last ran; 0 until it has attached.
     pub heartbeat_ns: &'a AtomicU64,
-    /// Changes whenever the worker gets on with a window: a stage's layer, a helper's order.
+    /// Changes whenever the worker gets on with a window: a layer, an order, or a slow step within one.
     pub progress: &'a AtomicU64,
 }
 

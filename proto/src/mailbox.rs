@@ -40,6 +40,8 @@ pub struct Order<'a> {
     pub floats: &'a [f32],
     /// `tokens * experts_used` rows of `hidden`, for the unweighted results.
     pub rows: &'a mut [f32],
+    /// The helper's `Vitals::progress`, to be moved during slow work.
+    pub progress: &'a AtomicU64,
 }
 
 pub const FORECAST_EXPERTS: usize = 16;
@@ -220,6 +222,7 @@ impl<'a> Mailbox<'a> {
                 blocks: self.board.bulk.slice(self.at.blocks, tokens * g.hidden / 32 * BLOCK_BYTES),
                 floats: self.board.bulk.slice(self.at.floats, tokens * g.hidden),
                 rows: self.board.bulk.slice_mut(self.at.rows, self.row_values(tokens)),
+                progress: self.board.vitals(self.helper.worker()).progress,
             }
         };
         let fits =

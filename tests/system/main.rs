@@ -5,18 +5,18 @@
 
 mod api;
 mod bad_input;
+mod chaos;
 mod cli;
 pub mod common;
 mod deploy;
+mod faults;
+mod lifecycle;
 mod parking;
 mod pipeline;
 mod profiles;
+mod recovery;
 mod reference;
 mod residency;
 mod same_bits;
 mod soak;
 mod speculation;
-mod chaos;
-mod faults;
-mod lifecycle;
-mod recovery;

@@ -112,8 +112,7 @@ fn nan_logits_fail_their_request_and_taint_no_other(device: Device) {
     let (sound, model) = (models::tiny(), models::tiny());
     let opened = Model::open(&sound).unwrap();
     let embedding = &opened.spec().embedding;
-    let row =
-        embedding.mapped().chunks(embedding.shape.row_bytes()).nth(SPOILT as usize).unwrap();
+    let row = embedding.mapped().chunks(embedding.shape.row_bytes()).nth(SPOILT as usize).unwrap();
     let mut bytes = fs::read(&model).unwrap();
     let at = bytes.windows(row.len()).position(|window| window == row).unwrap();
     bytes[at..at + row.len()].fill(0xFF);

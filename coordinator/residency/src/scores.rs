@@ -1,7 +1,6 @@
 //! Decayed use counts.
 
 /// What is left of a profile's count after one verdict.
-
 const LASTING_DECAY: f32 = 0.9995;
 /// A window counts as this many tokens at most, so that a long prompt does not drown the answer.
 const MOST_TOKENS: f32 = 32.0;

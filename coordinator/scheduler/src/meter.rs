@@ -8,6 +8,8 @@ use crate::pipeline::Flight;
 
 /// What each report leaves of the older ones in the cpu-worker's measured rate.
 const RATE_DECAY: f64 = 0.98;
+/// Leaves the cpu-worker some misses, so that one slow window does not end its measuring for good.
+const MOST_PULLED: f32 = 0.75;
 
 #[derive(Default)]
 pub(crate) struct Meter {
@@ -78,7 +80,8 @@ impl Meter {
             }
             let cpu_bytes_per_second =
                 self.cpu_experts * settings.expert_bytes as f64 / self.cpu_busy_ns * 1e9;
-            (link_bytes_per_second / (link_bytes_per_second + cpu_bytes_per_second).max(1.0)) as f32
+            let share = link_bytes_per_second / (link_bytes_per_second + cpu_bytes_per_second).max(1.0);
+            (share as f32).min(MOST_PULLED)
         })
     }
 }

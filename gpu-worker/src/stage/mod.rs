@@ -230,11 +230,11 @@ impl Stage {
         let (store, spec) = (self.store.as_deref().context("the stage has no store")?, self.model.spec());
         let (part, Work { window, input, .. }) = (self.trunk.part(kind), &*work);
         let staging = (self.staging, self.bases.staging);
-let is_aborted = &|| self.board.mailbox(self.index, window.id, Helper::Cpu).doorbell().is_aborted(window.id);
-let progress = self.board.vitals(WorkerId::Stage(self.index)).progress;
-let sources = Sources { model: &self.model, store, progress, is_aborted };
-        let mut stream =
-            work.streams.then(|| Stream::plan(sources, staging, &self.table, part.layers()));
+        let is_aborted =
+            &|| self.board.mailbox(self.index, window.id, Helper::Cpu).doorbell().is_aborted(window.id);
+        let progress = self.board.vitals(WorkerId::Stage(self.index)).progress;
+        let sources = Sources { model: &self.model, store, progress, is_aborted };
+        let mut stream = work.streams.then(|| Stream::plan(sources, staging, &self.table, part.layers()));
         let residual = match (kind, self.index.checked_sub(1)) {
             (Kind::Draft, _) => &[],
             (Kind::Main, None) => &self.embeddings[..],

@@ -2,6 +2,7 @@
 //! banks. The copies run ahead of the layers, as far as the ring allows, and keep the link busy.
 
 use std::ops::Range;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use anyhow::Result;
 use terrace_model::{Layer, Model};
@@ -42,10 +43,17 @@ struct Load {
     experts: Vec<(usize, Place, usize)>,
 }
 
+/// What a stream reads from, and whom it answers to.
+pub struct Sources<'a> {
+    pub model: &'a Model,
+    pub store: &'a Store,
+    pub progress: &'a AtomicU64,
+    pub is_aborted: &'a dyn Fn() -> bool,
+}
+
 /// One pass's copies.
 pub struct Stream<'a> {
-    model: &'a Model,
-    store: &'a Store,
+    sources: Sources<'a>,
     base: Address,
     loads: Vec<Load>,
     entries: Vec<(u32, Entry)>,
@@ -55,13 +63,13 @@ pub struct Stream<'a> {
 
 impl<'a> Stream<'a> {
     pub fn plan(
-        model: &'a Model,
-        store: &'a Store,
+        sources: Sources<'a>,
         (staging, base): (Staging, Address),
         table: &Table,
         layers: Range<usize>,
     ) -> Self {
         let (mut loads, mut entries) = (Vec::new(), Vec::new());
+        let model = sources.model;
         let experts = model.spec().experts;
         for layer in layers {
             let entry = |expert| table.entry(layer * experts + expert);
@@ -85,7 +93,7 @@ impl<'a> Stream<'a> {
                 loads.push(Load { layer, batch: Batch { number, bank }, experts: placed });
             }
         }
-        Self { model, store, base, loads, entries, fetched: 0, computed: 0 }
+        Self { sources, base, loads, entries, fetched: 0, computed: 0 }
     }
 
     /// The table's entries during this pass.
@@ -118,15 +126,17 @@ impl<'a> Stream<'a> {
     }
 
     fn fetch(&self, ops: &mut dyn Ops, load: &Load) -> Result<()> {
-        let bytes = self.model.spec().layers[load.layer].experts.layout.bytes;
+        let Sources { model, store, progress, is_aborted } = self.sources;
+        let bytes = model.spec().layers[load.layer].experts.layout.bytes;
         let (mut transfers, mut from_file) = (Vec::new(), Vec::new());
-        for &(expert, place, offset) in &load.experts {
+        for &(expert, place, offset) in load.experts.iter().take_while(|_| !is_aborted()) {
             let to = self.base + offset as u64;
             if let Place::Ram(from) = place {
-                transfers.extend(self.store.transfers(from, bytes, to)?);
+                transfers.extend(store.transfers(from, bytes, to)?);
             } else {
                 let mut blob = vec![0; bytes];
-                self.model.read_expert(load.layer, expert, &mut blob)?;
+                model.read_expert(load.layer, expert, &mut blob)?;
+                progress.fetch_add(1, Ordering::Relaxed);
                 transfers.push(Transfer { to, from: blob.as_ptr() as Address, bytes });
                 from_file.push(blob);
             }

@@ -162,7 +162,8 @@ template <class Form>
 INLINE void gate_up(const ExpertArgs& a) {
     constexpr u32 HALF = Form::TILES / 2, ROWS = 16 * HALF;
     __shared__ typename Form::Shared shared;
-    await_previous_kernel();
+    // A shared expert's weights are known before its input.
+    a.items ? await_previous_kernel() : admit_next_kernel();
     const u32 mine = warp() % Form::TILES, first_row = ROWS * blockIdx.x;
     const Items<Form> items = {a};
     _Pragma("unroll 1") for (u32 index = items.begin() + blockIdx.y, end = items.end(); index < end; index += gridDim.y) {
@@ -170,7 +171,7 @@ INLINE void gate_up(const ExpertArgs& a) {
         // Memory stays busy while the first segments are multiplied, and until `down` has started.
         if (Form::TOKENS == NARROW_TOKENS && !item.pulled && warp() < 3) prefetch_share(warp() == 0 ? a.gate : warp() == 1 ? a.up : a.down, item.blob);
         const Tile tile = tile_of(mine < HALF ? a.gate : a.up, item.blob, HALF * blockIdx.x + mine % HALF);
-        Form::multiply(shared, tile, {a.input, a.pairs, a.experts_used, item.first, item.count}, [] {});
+        Form::multiply(shared, tile, {a.input, a.pairs, a.experts_used, item.first, item.count}, [&] { if (!a.items) await_previous_kernel(); });
         for_fours<Form, ROWS>(item.count, a.gate.rows - first_row, [&](u32 token, u32 row) {
             const float4 g = Form::four(shared, token, row), u = Form::four(shared, token, ROWS + row);
             const float4 hidden = {swiglu(g.x, u.x), swiglu(g.y, u.y), swiglu(g.z, u.z), swiglu(g.w, u.w)};

@@ -19,6 +19,8 @@ pub(crate) const OPTIONS: [&str; 7] = [
     "--diag-suppress=177",
 ];
 
+const NEWEST_MAJOR: u32 = 13;
+
 /// Where NVIDIA's packages and PyPI's put it, off the loader's path. `*` stands for any ending of a name.
 const USUAL_FOLDERS: [&str; 4] = [
     "/usr/local/cuda*/lib64",
@@ -27,20 +29,30 @@ const USUAL_FOLDERS: [&str; 4] = [
     "~/.local/lib/python3*/site-packages/nvidia/cu*/lib",
 ];
 
+/// An error if there is none, or if the driver could not load what it compiles.
 pub fn nvrtc_version() -> Result<(u32, u32)> {
     static FOUND: OnceLock<bool> = OnceLock::new();
+    let driver_major = crate::driver_version().map_or(NEWEST_MAJOR, |(major, _)| major);
+    let package = if driver_major < NEWEST_MAJOR { "nvidia-cuda-nvrtc-cu12" } else { "nvidia-cuda-nvrtc" };
+    let advice = format!(
+        "install it with `pip install --user {package}` or NVIDIA's cuda-nvrtc package, or name its folder in LD_LIBRARY_PATH"
+    );
     ensure!(
-        *FOUND.get_or_init(find),
-        "no NVRTC: libnvrtc.so.13 or .12 was not found (install it with `pip install --user \
-         nvidia-cuda-nvrtc` or NVIDIA's cuda-nvrtc package, or name its folder in LD_LIBRARY_PATH)"
+        *FOUND.get_or_init(|| find(driver_major.min(NEWEST_MAJOR))),
+        "no NVRTC: libnvrtc.so.13 or .12 was not found ({advice})"
     );
     let (mut major, mut minor) = (0, 0);
     // SAFETY: the library is there, and the pointers are to locals.
     check(unsafe { sys::nvrtcVersion(&mut major, &mut minor) })?;
+    ensure!(
+        major as u32 <= driver_major,
+        "NVRTC {major}.{minor} is too new for a driver of CUDA {driver_major}, which needs its own ({advice})"
+    );
     Ok((major as u32, minor as u32))
 }
 
-fn find() -> bool {
+/// Folders off the loader's path count only with a version that the driver can use.
+fn find(newest_major: u32) -> bool {
     // SAFETY: NVRTC's initializers are harmless.
     let present = || unsafe { sys::is_culib_present() };
     let home = std::env::home_dir().unwrap_or_default();
@@ -48,12 +60,13 @@ fn find() -> bool {
         Some(rest) => matching(&home, rest),
         None => matching(Path::new("/"), &pattern[1..]),
     });
+    let names: Vec<_> = (12..=newest_major)
+        .flat_map(|major| [format!("libnvrtc-builtins.so.{major}*"), format!("libnvrtc.so.{major}*")])
+        .collect();
     // Once a library is loaded by its path, the loader finds it by its name.
     present()
         || folders.any(|folder| {
-            for library in
-                ["libnvrtc-builtins.so.*", "libnvrtc.so.*"].iter().flat_map(|name| matching(&folder, name))
-            {
+            for library in names.iter().flat_map(|name| matching(&folder, name)) {
                 // SAFETY: as above.
                 std::mem::forget(unsafe { libloading::Library::new(&library) });
             }

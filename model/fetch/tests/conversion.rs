@@ -18,7 +18,9 @@ fn edit_json(path: &Path, edit: impl FnOnce(&mut Value)) {
 
 fn constants(model: &Model) -> String {
     let spec = model.spec();
-    let Mixer::Attention(attention) = &spec.layers[0].mixer;
+    let Mixer::Attention(attention) = &spec.layers[0].mixer else {
+        panic!("checkpoints have only attention")
+    };
     let floats =
         [spec.norm_epsilon, spec.embedding_scale, spec.residual_scale, spec.logit_divisor, attention.scale];
     format!(

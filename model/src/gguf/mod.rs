@@ -62,6 +62,10 @@ impl Gguf {
         &self.shards[0].path
     }
 
+    pub fn paths(&self) -> impl Iterator<Item = &Path> {
+        self.shards.iter().map(|shard| shard.path.as_path())
+    }
+
     /// The size of all shards.
     pub fn file_bytes(&self) -> u64 {
         self.shards.iter().map(|shard| shard.map.len() as u64).sum()

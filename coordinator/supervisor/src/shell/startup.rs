@@ -25,9 +25,9 @@ use crate::{AdaptSignal, Bytes, Device, Kv, Machine, Mtp, PleIo, Settings, Simd}
 
 pub struct Startup {
     model: Source,
-/// Workers open these by the model's name.
-shards: Vec<Source>,
-draft_layer: Option<Source>,
+    /// Workers open these by the model's name.
+    shards: Vec<Source>,
+    draft_layer: Option<Source>,
     /// Workers inherit these three, so they are made before the first one starts.
     store: Arc<MemoryFile>,
     bulk: MemoryFile,
@@ -74,7 +74,7 @@ impl Startup {
         let memory = |name| MemoryFile::new(name).context("cannot create shared memory");
         Ok(Self {
             model: Source::new(&settings.model)?,
-shards: model.gguf().paths().map(Source::new).collect::<Result<_>>()?,
+            shards: model.gguf().paths().map(Source::new).collect::<Result<_>>()?,
             draft_layer: if let Mtp::File(path) = &settings.mtp { Some(Source::new(path)?) } else { None },
             store: Arc::new(memory("terrace-store")?),
             bulk: memory("terrace-mailboxes")?,
@@ -82,7 +82,7 @@ shards: model.gguf().paths().map(Source::new).collect::<Result<_>>()?,
             arranged: None,
             plan: None,
             store_is_allocated: false,
-signals: BTreeMap::new(),
+            signals: BTreeMap::new(),
         })
     }
 
@@ -105,7 +105,7 @@ signals: BTreeMap::new(),
     fn load_request(&self, settings: &Settings, id: WorkerId, epoch: u32) -> Result<Option<LoadRequest>> {
         let Some(Arranged { layout, board, .. }) = &self.arranged else { return Ok(None) };
         self.shards.iter().try_for_each(|shard| shard.unchanged_path().map(drop))?;
-let part = &layout.parts[&id];
+        let part = &layout.parts[&id];
         let kv_type = match settings.kv {
             Kv::F16 => KvType::F16,
             Kv::F32 => KvType::F32,

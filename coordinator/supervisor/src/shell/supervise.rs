@@ -85,7 +85,7 @@ impl Shell {
                 serving.handle(Scheduled::Landed { worker: id, landed });
             }
             (event::Kind::Signal(signal), _) => _ = self.startup.signals.insert(id, signal),
-(event::Kind::Fault(message), _) => self.lose(id, Cause::Fault(message)),
+            (event::Kind::Fault(message), _) => self.lose(id, Cause::Fault(message)),
         }
     }
 
