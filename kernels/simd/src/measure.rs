@@ -14,7 +14,6 @@ use crate::{ExpertJob, Kernels, Level, Pool, Prepared, Threads};
 
 /// Far more than a last-level cache.
 const REGION_BYTES: usize = 768 << 20;
-const READ_ROUND_BYTES: usize = 128 << 20;
 const READ_TASK_BYTES: usize = 1 << 20;
 const MEASURE_FOR: Duration = Duration::from_millis(250);
 
@@ -47,10 +46,12 @@ impl Load {
 pub fn ram_read_rate(threads: usize) -> io::Result<f64> {
     let mut kernels = Kernels::new(Level::best(), &Threads::unpinned(threads))?;
     let region = repeated(kernels.pool(), &vec![1; READ_TASK_BYTES])?;
-    let mut rounds = region.chunks_exact(READ_ROUND_BYTES).cycle();
+    // Rounds are short, so that the median is of ones that no other process interrupted.
+    let round_bytes = region.len().min(2 * READ_TASK_BYTES * kernels.pool().threads());
+    let mut rounds = region.chunks_exact(round_bytes).cycle();
     let seconds =
         median_seconds(|| timed(|| kernels.read_through(rounds.next().expect("the region holds a round"))));
-    Ok(READ_ROUND_BYTES as f64 / seconds)
+    Ok(round_bytes as f64 / seconds)
 }
 
 impl Kernels {

@@ -2,7 +2,7 @@
 
 use std::arch::x86_64::*;
 
-use super::{Coding, Floats, Lanes};
+use super::{Coding, Floats, Lanes, require_now};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Avx2(__m256i);
@@ -83,6 +83,7 @@ impl Floats for Avx2Floats {
         fn load(values: &[f32]) -> Self { Self(_mm256_loadu_ps(values[..8].as_ptr())) }
         fn load_f16(bytes: &[u8]) -> Self { Self(_mm256_cvtph_ps(_mm_loadu_si128(bytes[..16].as_ptr().cast()))) }
         fn store(self, values: &mut [f32]) { _mm256_storeu_ps(values[..8].as_mut_ptr(), self.0) }
+        fn finish_here(self) { require_now(_mm256_castps256_ps128(self.0)) }
         fn mul_add(self, factor: Self, addend: Self) -> Self { Self(_mm256_fmadd_ps(self.0, factor.0, addend.0)) }
     }
 }

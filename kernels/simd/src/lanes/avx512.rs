@@ -2,7 +2,7 @@
 
 use std::arch::x86_64::*;
 
-use super::{Coding, Floats, Lanes};
+use super::{Coding, Floats, Lanes, require_now};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Avx512(__m512i);
@@ -64,6 +64,7 @@ impl Floats for Avx512Floats {
         fn load(values: &[f32]) -> Self { Self(_mm512_loadu_ps(values[..16].as_ptr())) }
         fn load_f16(bytes: &[u8]) -> Self { Self(_mm512_cvtph_ps(_mm256_loadu_si256(bytes[..32].as_ptr().cast()))) }
         fn store(self, values: &mut [f32]) { _mm512_storeu_ps(values[..16].as_mut_ptr(), self.0) }
+        fn finish_here(self) { require_now(_mm512_castps512_ps128(self.0)) }
         fn mul_add(self, factor: Self, addend: Self) -> Self { Self(_mm512_fmadd_ps(self.0, factor.0, addend.0)) }
     }
 }

@@ -107,4 +107,15 @@ pub(crate) trait Floats: Copy + Add<Output = Self> + Mul<Output = Self> {
     fn load_f16(bytes: &[u8]) -> Self;
     fn store(self, values: &mut [f32]);
     fn mul_add(self, factor: Self, addend: Self) -> Self;
+
+    /// Keeps the compiler from moving the work for this value behind later prefetches. Those would then come
+    /// in one burst, and memory would stand idle while the work is done.
+    #[inline(always)]
+    fn finish_here(self) {}
+}
+
+#[inline(always)]
+fn require_now(lanes: std::arch::x86_64::__m128) {
+    // SAFETY: it has no instructions.
+    unsafe { std::arch::asm!("/* {} */", in(xmm_reg) lanes, options(nomem, nostack, preserves_flags)) };
 }

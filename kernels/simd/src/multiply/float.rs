@@ -1,0 +1,72 @@
+//! Float weights times floats, in four chains for each segment.
+
+use std::marker::PhantomData;
+
+use terrace_scalar::{GROUP_VALUES, TILE_ROWS};
+
+use super::{BATCH_TOKENS, Product, Row, Segment, Segments, add_to, group_bytes};
+use crate::decode::{Blocks, Float};
+use crate::lanes::{Floats, Lanes};
+use crate::level::Kernel;
+use crate::prefetch::prefetch;
+
+/// Values that pass through a float segment's four chains in one round.
+const ROUND_VALUES: usize = 8;
+const GROUP_ROUNDS: usize = GROUP_VALUES / ROUND_VALUES;
+
+pub(super) struct FloatProduct<'a, F>(pub Product<'a>, pub PhantomData<F>);
+
+impl<F: Float> Kernel for FloatProduct<'_, F> {
+    #[inline(always)]
+    fn run<L: Lanes>(self) {
+        let product = self.0;
+        let rounds = product.input.floats.as_chunks::<ROUND_VALUES>().0;
+        let rows = Row::of_each(rounds, product.shape.cols / ROUND_VALUES, product.tokens);
+        let (rows, zeros) = (&rows[..product.tokens.len()], [L::Floats::splat(0.0); 4]);
+        let mut chains = [zeros; BATCH_TOKENS];
+        for segment in Segments::new(const { group_bytes(F::TYPE) }, &product) {
+            for part in 0..TILE_ROWS / L::COUNT {
+                for round in 0..segment.groups * GROUP_ROUNDS {
+                    segment.add_round::<F, L>(part, round, rows, &mut chains);
+                }
+                let results = &mut product.results[segment.first_result..][..rows.len()];
+                for (results, chains) in results.iter_mut().zip(&mut chains) {
+                    let [c0, c1, c2, c3] = std::mem::replace(chains, zeros);
+                    add_to(results, part * L::COUNT, (c0 + c1) + (c2 + c3));
+                }
+            }
+        }
+    }
+}
+
+impl Segment<'_> {
+    /// Adds a round of values to each token's chains, for one vector of the tile's rows.
+    #[inline(always)]
+    fn add_round<F: Float, L: Lanes>(
+        self,
+        part: usize,
+        round: usize,
+        rows: &[Row<'_, [f32; ROUND_VALUES]>],
+        chains: &mut [[L::Floats; 4]],
+    ) {
+        let round_bytes = const { group_bytes(F::TYPE) / GROUP_ROUNDS };
+        let step_bytes = round_bytes * L::COUNT / TILE_ROWS;
+        prefetch(
+            self.ahead.as_ptr().wrapping_add((part * self.groups * GROUP_ROUNDS + round) * step_bytes),
+            step_bytes,
+        );
+        let words = Blocks::<L>::new(&self.bytes[round * round_bytes..][..round_bytes], part * L::COUNT);
+        let mut w = [L::Floats::splat(0.0); ROUND_VALUES];
+        for (index, w) in w.iter_mut().enumerate() {
+            *w = F::value(words, index);
+        }
+        for (row, chains) in rows.iter().zip(chains) {
+            // SAFETY: the row is a token's, and a segment lies within it.
+            let x = unsafe { *row.get(self.first_group * GROUP_ROUNDS + round) };
+            for (chain, sum) in chains.iter_mut().enumerate() {
+                let first = w[2 * chain].mul_add(L::Floats::splat(x[2 * chain]), *sum);
+                *sum = w[2 * chain + 1].mul_add(L::Floats::splat(x[2 * chain + 1]), first);
+            }
+        }
+    }
+}

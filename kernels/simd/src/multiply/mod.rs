@@ -1,0 +1,187 @@
+//! The inner loops of every product: some tiles of a matrix times a batch of tokens.
+
+mod float;
+mod quantized;
+
+use std::marker::PhantomData;
+use std::ops::Range;
+
+use bytemuck::{Pod, Zeroable};
+use terrace_scalar::{Block, GROUP_VALUES, SEGMENT_VALUES, Shape, TILE_ROWS, TensorType};
+
+use self::float::FloatProduct;
+use self::quantized::QuantizedProduct;
+use crate::decode;
+use crate::lanes::Floats;
+use crate::level::Level;
+use crate::prefetch::{AHEAD_BYTES, prefetch, touch};
+
+/// The most tokens in one call. Their activations should stay near the first-level cache.
+pub(crate) const BATCH_TOKENS: usize = 32;
+
+const SEGMENT_GROUPS: usize = SEGMENT_VALUES / GROUP_VALUES;
+
+/// A tiled matrix.
+#[derive(Clone, Copy)]
+pub struct Weights<'a> {
+    pub shape: Shape,
+    pub tiled: &'a [u8],
+}
+
+/// Activations, a row for each token. A form that no matrix needs may be empty.
+#[derive(Clone, Copy)]
+pub struct Input<'a> {
+    pub blocks: &'a [Block],
+    pub floats: &'a [f32],
+}
+
+/// One token's results for the rows of one tile.
+#[repr(C, align(64))]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub(crate) struct TileRows(pub [f32; TILE_ROWS]);
+
+impl<'a> Weights<'a> {
+    pub(crate) fn tiles(self, tiles: Range<usize>) -> &'a [u8] {
+        &self.tiled[tiles.start * self.shape.tile_bytes()..tiles.end * self.shape.tile_bytes()]
+    }
+}
+
+/// Cuts `0..tokens` into as few batches as will do, of even sizes.
+pub(crate) fn batches(tokens: usize) -> impl Iterator<Item = Range<usize>> {
+    let count = tokens.div_ceil(BATCH_TOKENS);
+    (0..count).map(move |batch| tokens * batch / count..tokens * (batch + 1) / count)
+}
+
+/// Fills `results` tile by tile, with an entry for each of `tokens`, which are rows of `input`.
+pub(crate) fn multiply(
+    level: Level,
+    (weights, tiles): (Weights<'_>, Range<usize>),
+    (input, tokens): (Input<'_>, impl Iterator<Item = usize>),
+    results: &mut [TileRows],
+) {
+    let (mut rows, mut count) = ([0; BATCH_TOKENS], 0);
+    for token in tokens {
+        rows[count] = token;
+        count += 1;
+    }
+    let results = &mut results[..tiles.len() * count];
+    let (shape, bytes) = (weights.shape, weights.tiles(tiles));
+    dispatch(level, Product { shape, bytes, input, tokens: &rows[..count], results });
+}
+
+fn dispatch(level: Level, product: Product<'_>) {
+    let Shape { ty, cols, .. } = product.shape;
+    assert!(cols > 0 && cols.is_multiple_of(GROUP_VALUES.max(ty.block_values())), "{cols} columns of {ty}");
+    prefetch(product.bytes.as_ptr(), product.bytes.len().min(AHEAD_BYTES));
+    if let [token] = *product.tokens
+        && !ty.is_float()
+    {
+        // They come from another core's cache, and all lines at once take little longer than one.
+        touch(bytemuck::cast_slice(
+            &product.input.blocks[token * cols / GROUP_VALUES..][..cols / GROUP_VALUES],
+        ));
+    }
+    product.results.fill(TileRows::zeroed());
+    macro_rules! by_type {
+        ($($kernel:ident: $($ty:ident)*;)*) => {
+            match ty {
+                $($(TensorType::$ty => level.run($kernel::<decode::$ty>(product, PhantomData)),)*)*
+            }
+        };
+    }
+    by_type! {
+        FloatProduct: F32 F16 BF16;
+        QuantizedProduct: Q8_0 Q4K Q5K Q6K Q2K Q3K Q2_0 Q4_0 Q4_1 Q5_0 Q5_1;
+        QuantizedProduct: MXFP4 IQ4NL IQ4XS IQ3XXS IQ3S IQ2XXS IQ2XS IQ2S IQ1S IQ1M;
+    }
+}
+
+struct Product<'a> {
+    shape: Shape,
+    bytes: &'a [u8],
+    input: Input<'a>,
+    tokens: &'a [usize],
+    results: &'a mut [TileRows],
+}
+
+/// Bytes in 32 columns of a tile.
+const fn group_bytes(ty: TensorType) -> usize {
+    TILE_ROWS * GROUP_VALUES * ty.block_bytes() / ty.block_values()
+}
+
+/// One segment of one tile.
+#[derive(Clone, Copy)]
+struct Segment<'a> {
+    bytes: &'a [u8],
+    /// As many bytes further on, for prefetching.
+    ahead: &'a [u8],
+    first_group: usize,
+    groups: usize,
+    /// Of the tile's first entry in the results.
+    first_result: usize,
+}
+
+/// The segments of all tiles, in memory order.
+struct Segments<'a> {
+    group_bytes: usize,
+    row_groups: usize,
+    tokens: usize,
+    rest: &'a [u8],
+    first_group: usize,
+    first_result: usize,
+}
+
+impl<'a> Segments<'a> {
+    #[inline(always)]
+    fn new(group_bytes: usize, product: &Product<'a>) -> Self {
+        let (row_groups, tokens) = (product.shape.cols / GROUP_VALUES, product.tokens.len());
+        Self { group_bytes, row_groups, tokens, rest: product.bytes, first_group: 0, first_result: 0 }
+    }
+}
+
+impl<'a> Iterator for Segments<'a> {
+    type Item = Segment<'a>;
+
+    #[inline(always)]
+    fn next(&mut self) -> Option<Segment<'a>> {
+        let Self { first_group, first_result, .. } = *self;
+        let groups = (self.row_groups - first_group).min(SEGMENT_GROUPS);
+        let (bytes, rest) = self.rest.split_at_checked(groups * self.group_bytes)?;
+        // What lies past these tiles is another thread's, so prefetching stops at their end.
+        let ahead = &self.rest[AHEAD_BYTES.min(rest.len())..];
+        self.rest = rest;
+        self.first_group += groups;
+        if self.first_group == self.row_groups {
+            (self.first_group, self.first_result) = (0, first_result + self.tokens);
+        }
+        Some(Segment { bytes, ahead, first_group, groups, first_result })
+    }
+}
+
+/// Where a token's activations start. Its row is checked once, so that the innermost loops need not.
+struct Row<'a, T>(*const T, PhantomData<&'a T>);
+
+impl<'a, T> Row<'a, T> {
+    #[inline(always)]
+    fn of_each(all: &'a [T], length: usize, tokens: &[usize]) -> [Self; BATCH_TOKENS] {
+        let mut rows = [const { Self(std::ptr::null(), PhantomData) }; BATCH_TOKENS];
+        for (row, token) in rows.iter_mut().zip(tokens) {
+            row.0 = all[token * length..][..length].as_ptr();
+        }
+        rows
+    }
+
+    /// # Safety
+    /// The row is a token's, and `at` is below its length.
+    #[inline(always)]
+    unsafe fn get(&self, at: usize) -> &'a T {
+        // SAFETY: `of_each` took the start from a slice of that length.
+        unsafe { &*self.0.byte_add(at.wrapping_mul(size_of::<T>())) }
+    }
+}
+
+#[inline(always)]
+fn add_to<F: Floats>(results: &mut TileRows, first_row: usize, segment: F) {
+    let results = &mut results.0[first_row..];
+    (F::load(results) + segment).store(results);
+}
