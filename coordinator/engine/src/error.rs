@@ -2,7 +2,9 @@
 
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 pub enum Error {
-    #[error("the prompt has {tokens} tokens, which leaves no room in a context of {context_tokens} (--max-context)")]
+    #[error(
+        "the prompt has {tokens} tokens, which leaves no room in a context of {context_tokens} (--max-context)"
+    )]
     PromptTooLong { tokens: usize, context_tokens: usize },
     #[error("token id {id} is out of range: the vocabulary has {vocab} tokens")]
     TokenOutOfRange { id: u32, vocab: usize },

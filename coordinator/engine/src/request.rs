@@ -69,11 +69,18 @@ pub struct Logprobs {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Output {
     /// The prefix cache held this many of the prompt's tokens. It comes first, and only if there were any.
-    Cached { tokens: usize },
+    Cached {
+        tokens: usize,
+    },
     /// For the prompt's next token, from its second on. All come before the first `Token`.
     PromptLogprobs(Logprobs),
-    Token { id: u32, logprobs: Option<Logprobs> },
-    Finished { reason: Finish },
+    Token {
+        id: u32,
+        logprobs: Option<Logprobs>,
+    },
+    Finished {
+        reason: Finish,
+    },
     Failed(Error),
 }
 
@@ -96,7 +103,8 @@ impl Request {
             return Err(Error::PromptTooLong { tokens, context_tokens });
         }
         let s = &self.sampling;
-        let mut ids = self.prompt.iter().chain(&self.stop_tokens).chain(s.logit_bias.iter().map(|(id, _)| id));
+        let mut ids =
+            self.prompt.iter().chain(&self.stop_tokens).chain(s.logit_bias.iter().map(|(id, _)| id));
         if let Some(&id) = ids.find(|&&id| id as usize >= vocab) {
             return Err(Error::TokenOutOfRange { id, vocab });
         }
@@ -111,9 +119,11 @@ impl Request {
         ];
         let biases = s.logit_bias.iter().map(|&(_, bias)| ("logit_bias", bias, -100.0..=100.0));
         match ranges.into_iter().chain(biases).find(|(_, value, range)| !range.contains(value)) {
-            Some((name, value, range)) => {
-                Err(Error::Invalid(format!("{name} is {value}, but must be from {} to {}", range.start(), range.end())))
-            }
+            Some((name, value, range)) => Err(Error::Invalid(format!(
+                "{name} is {value}, but must be from {} to {}",
+                range.start(),
+                range.end()
+            ))),
             None => Ok(()),
         }
     }
