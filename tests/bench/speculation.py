@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Time speculation and pipelining on a chat model, from the client's side.
 
-`lookup` runs on one stage. `pipeline` and `overlap` run on two `host` stages with cores of their own, and need 8 and 12
+`lookup` runs on one stage. `pipeline` and `overlap` run on two `host` stages, and want two and three times --threads in
 cores. Servers take turns, so that drift hits all alike. It fails if any setting changes an answer.
 """
 
@@ -22,7 +22,6 @@ SOURCE = (Path(__file__).parent.parent / "data" / "inventory.py").read_text()
 EDIT = f"Rename `count` to `quantity` everywhere in this file, and print the whole file.\n\n```python\n{SOURCE}```"
 STORY = "Write a long story about a lighthouse keeper who finds a map."
 ESSAY = "Write a long essay on why cities grow beside rivers."
-TWO_STAGES = "--device host,host --threads 4"
 
 
 @dataclass
@@ -88,21 +87,23 @@ def main() -> None:
     parser.add_argument("--model", default="ibm-granite/granite-3.1-1b-a400m-instruct")
     parser.add_argument("--terrace", default="terrace", help="the binary")
     parser.add_argument("--lookup-flags", default="--device auto", help="for both servers of `lookup`")
+    parser.add_argument("--threads", type=int, default=4, help="for each `host` worker")
     parser.add_argument("--runs", type=int, default=3)
     arguments = parser.parse_args()
+    two_stages = f"--device host,host --threads {arguments.threads}"
     edit, depths = {"editing a file": [EDIT]}, ["--pipeline-windows 1", "--pipeline-windows 2"]
 
     if "lookup" in arguments.parts:
         tasks = edit | {"a story": [STORY], "an essay": [ESSAY]}
         compare(arguments, arguments.lookup_flags, ["--spec 1", ""], tasks, 384)
     if "pipeline" in arguments.parts:
-        resident = f"{TWO_STAGES} --expert-cache 100%"
+        resident = f"{two_stages} --expert-cache 100%"
         compare(arguments, resident, depths, edit, 256)
         one_at_a_time = f"{depths[0]} --parallel 1"
         compare(arguments, f"{resident} --spec 1", [one_at_a_time, *depths], {"two requests": [STORY, ESSAY]}, 64)
     if "overlap" in arguments.parts:
         table = [f"{depth} --adapt {mode}" for mode in ("blocking", "overlap") for depth in depths]
-        compare(arguments, f"{TWO_STAGES} --expert-cache 50%", table, edit, 192)
+        compare(arguments, f"{two_stages} --expert-cache 50%", table, edit, 192)
 
 
 if __name__ == "__main__":
