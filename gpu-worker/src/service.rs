@@ -19,7 +19,7 @@ use crate::stage::{Parking, Stage, StageNeeds};
 use crate::store::Store;
 
 /// Left free on a card for the graphs, which are captured after the slots are sized.
-const GRAPH_ALLOWANCE_BYTES: u64 = 96 << 20;
+const GRAPH_ALLOWANCE_BYTES: u64 = 160 << 20;
 const MIB: u64 = 1 << 20;
 
 #[derive(Default)]
