@@ -10,12 +10,12 @@ import json
 import statistics
 import sys
 import time
-import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
+from client import post_completion
 from serving import Server, serve
 
 SOURCE = (Path(__file__).parent.parent / "data" / "inventory.py").read_text()
@@ -35,9 +35,7 @@ class Answer:
 def chat(url: str, prompt: str, max_tokens: int) -> Answer:
     body = {"messages": [{"role": "user", "content": prompt}], "max_tokens": max_tokens, "temperature": 0}
     body |= {"stream": True, "stream_options": {"include_usage": True}}
-    headers = {"Content-Type": "application/json"}
-    request = urllib.request.Request(f"{url}/v1/chat/completions", json.dumps(body).encode(), headers)
-    with urllib.request.urlopen(request, timeout=600) as response:
+    with post_completion(url, body, "/v1/chat/completions") as response:
         lines = [(time.perf_counter(), line) for line in response if line.startswith(b"data: {")]
     events = [(seconds, json.loads(line[6:])) for seconds, line in lines]
     deltas = [(seconds, choice["delta"]) for seconds, event in events for choice in event["choices"]]

@@ -66,11 +66,6 @@ impl Gguf {
         self.shards.iter().map(|shard| shard.path.as_path())
     }
 
-    /// The size of all shards.
-    pub fn file_bytes(&self) -> u64 {
-        self.shards.iter().map(|shard| shard.map.len() as u64).sum()
-    }
-
     /// A metadata value, as in `get::<Vec<&str>>("tokenizer.ggml.tokens")`. It is an error if the key
     /// holds another type.
     pub fn get<'a, T: FromValue<'a>>(&'a self, key: &str) -> Result<Option<T>> {
