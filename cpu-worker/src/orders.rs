@@ -16,6 +16,8 @@ pub struct Orders {
     store: Arc<Store>,
     /// Room for a blob for each thread, for experts that are only in the file. Untouched until then.
     scratch: Memory,
+    /// The offsets in the last forecast.
+    expected: Vec<u64>,
 }
 
 impl Orders {
@@ -29,7 +31,8 @@ impl Orders {
         // SAFETY: we keep the store for longer than the pool.
         unsafe { kernels.pool().warm_from(store.mapping()) };
         let scratch = Memory::private(Self::scratch_bytes(&store.model, threads));
-        Ok(Self { kernels, store, scratch: scratch.context("cannot map the expert pool's scratch memory")? })
+        let scratch = scratch.context("cannot map the expert pool's scratch memory")?;
+        Ok(Self { kernels, store, scratch, expected: Vec::new() })
     }
 }
 
@@ -50,12 +53,17 @@ impl Help for Orders {
                 Place::Ram(offset) => {
                     // SAFETY: the order is answered only after we return.
                     let blob = unsafe { store.blob(offset, layout.bytes) }?;
-                    in_ram.push(ExpertJob { blob, pairs: pairs(job) });
+                    in_ram.push((offset, ExpertJob { blob, pairs: pairs(job) }));
                 }
                 Place::File => in_file.push(*job),
                 place => bail!("the cpu-worker cannot read an expert from {place:?}"),
             }
         }
+        // What has been warmed comes first, and the rest is fetched meanwhile.
+        in_ram.sort_by_key(|(offset, _)| {
+            self.expected.iter().take_while(|&expected| expected != offset).count()
+        });
+        let in_ram: Vec<_> = in_ram.into_iter().map(|(_, job)| job).collect();
         self.kernels.experts(layout, &in_ram, input, order.rows);
 
         for jobs in in_file.chunks(self.scratch.len() / layout.bytes) {
@@ -72,9 +80,11 @@ impl Help for Orders {
     }
 
     fn expect(&mut self, forecast: &Forecast) {
+        self.expected.clear();
+        self.expected.extend(forecast.offsets());
         if let Some(layer) = self.store.model.spec().layers.get(forecast.layer()) {
             self.kernels
-                .expect_experts(&layer.experts.layout, forecast.offsets().map(|offset| offset as usize));
+                .expect_experts(&layer.experts.layout, self.expected.iter().map(|&offset| offset as usize));
         }
     }
 

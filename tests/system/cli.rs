@@ -153,6 +153,7 @@ fn bench_accounts_for_its_windows(device: Device) {
         "/decode/window/stage_ms",
         "/decode/window/cpu_expert_us",
         "/ceilings/ram_read_bytes_a_second",
+        "/ceilings/four_experts_read_bytes_a_second",
     ] {
         assert!(number(positive) > 0.0, "{positive} in {results}");
     }

@@ -10,10 +10,11 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use terrace_scalar::{Block, ExpertLayout, GROUP_VALUES, TILE_ROWS, quantize, swiglu};
 
+use crate::ahead::Ahead;
 use crate::multiply::{BATCH_TOKENS, TileRows, batches, multiply};
 use crate::pool::{Claim, Padded, Phase, Scratch, Seat};
 use crate::prefetch::touch;
-use crate::project::{most_task_tiles, multiply_into, nth_range};
+use crate::project::{most_task_tiles, multiply_into};
 use crate::shared::{Shared, room};
 use crate::{Input, Kernels, Level, Weights};
 
@@ -57,6 +58,18 @@ impl Share {
 
     fn down_tasks(&self, layout: &ExpertLayout) -> usize {
         self.down_tiles.len().div_ceil(most_task_tiles(layout.down))
+    }
+
+    /// Its job and group.
+    fn hidden_task(&self, index: usize) -> (usize, usize) {
+        (index / self.groups.len(), self.groups.start + index % self.groups.len())
+    }
+
+    /// Its job and tiles.
+    fn down_task(&self, layout: &ExpertLayout, index: usize) -> (usize, Range<usize>) {
+        let (tasks, Range { start, end }) = (self.down_tasks(layout), self.down_tiles.clone());
+        let at = |task: usize| start + task * (end - start) / tasks;
+        (index / tasks, at(index % tasks)..at(index % tasks + 1))
     }
 
     /// In the blob.
@@ -154,24 +167,38 @@ impl Buffers {
 impl Layer<'_> {
     fn run(&self, Claim { share, phase, index }: Claim, seat: &mut Seat) {
         let share = Share::new(self.layout, share, self.threads);
+        let pieces = |piece| self.piece(&share, piece);
         if phase == Phase::First {
-            let (job, group) = (index / share.groups.len(), share.groups.start + index % share.groups.len());
-            self.hidden(job, group, &mut seat.scratch);
+            let (job, group) = share.hidden_task(index);
+            self.hidden((job, group), 2 * index, seat.reading(&pieces));
             // Pairs with the Acquire below.
             return self.made_of(job)[group].0.store(self.number, Ordering::Release);
         }
-        let (tasks, first) = (share.down_tasks(self.layout), share.down_tiles.start);
-        let tiles = nth_range(index % tasks, most_task_tiles(self.layout.down), share.down_tiles.len());
-        let (job, tiles) = (index / tasks, first + tiles.start..first + tiles.end);
+        let (job, tiles) = share.down_task(self.layout, index);
         let is_ready = || self.made_of(job).iter().all(|made| made.0.load(Ordering::Acquire) == self.number);
         if !is_ready() {
             let bytes = self.matrix(job, 2).tiles(tiles.start..share.down_tiles.end);
             let steps = bytes[..bytes.len().min(WAITING_TOUCH_BYTES)].chunks(WAITING_STEP_BYTES);
             steps.take_while(|_| !is_ready()).for_each(touch);
+
             seat.help_until(Phase::First, is_ready);
             assert!(is_ready(), "an expert's hidden values were never made");
         }
-        self.down(job, tiles, &mut seat.scratch);
+        let (scratch, mut ahead) = seat.reading(&pieces);
+        ahead.begin(2 * self.jobs.len() * share.groups.len() + index);
+        self.down(job, tiles, (scratch, &mut ahead));
+    }
+
+    /// Gate and up for each of a share's first tasks, and then down for each of the second.
+    fn piece(&self, share: &Share, piece: usize) -> Option<&[u8]> {
+        let Some(task) = piece.checked_sub(2 * self.jobs.len() * share.groups.len()) else {
+            let (job, group) = share.hidden_task(piece / 2);
+            return Some(self.matrix(job, piece % 2).tiles(group * GROUP_TILES..(group + 1) * GROUP_TILES));
+        };
+        (task < self.jobs.len() * share.down_tasks(self.layout)).then(|| {
+            let (job, tiles) = share.down_task(self.layout, task);
+            self.matrix(job, 2).tiles(tiles)
+        })
     }
 
     fn made_of(&self, job: usize) -> &[Padded<AtomicU64>] {
@@ -186,18 +213,25 @@ impl Layer<'_> {
         }
     }
 
-    fn hidden(&self, job: usize, group: usize, scratch: &mut Scratch) {
+    fn hidden(
+        &self,
+        (job, group): (usize, usize),
+        first_piece: usize,
+        (scratch, mut ahead): (&mut Scratch, Ahead<'_>),
+    ) {
         let pairs = self.jobs[job].pairs;
         let results = scratch.view::<[[TileRows; GROUP_TILES * BATCH_TOKENS]; 2]>();
         let tiles = group * GROUP_TILES..(group + 1) * GROUP_TILES;
         for batch in batches(pairs.len()) {
             for (matrix, results) in results.iter_mut().enumerate() {
                 let tokens = pairs[batch.clone()].iter().map(|&pair| pair as usize / self.experts_used);
+                ahead.begin(first_piece + matrix);
                 multiply(
                     self.level,
                     (self.matrix(job, matrix), tiles.clone()),
                     (self.input, tokens),
                     results,
+                    (batch.start == 0).then_some(&mut ahead),
                 );
             }
             self.level.vectorized(
@@ -238,7 +272,7 @@ impl Layer<'_> {
         }
     }
 
-    fn down(&self, job: usize, tiles: Range<usize>, scratch: &mut Scratch) {
+    fn down(&self, job: usize, tiles: Range<usize>, reading: (&mut Scratch, &mut Ahead<'_>)) {
         let (weights, pairs) = (self.matrix(job, 2), self.jobs[job].pairs);
         let (shape, first, count) = (weights.shape, self.first_hidden_rows[job], pairs.len());
         let groups = shape.cols / GROUP_VALUES;
@@ -250,7 +284,7 @@ impl Layer<'_> {
                 Input { blocks: self.blocks.part(first * groups, count * groups), floats: &[] }
             }
         };
-        multiply_into(self.level, (weights, tiles), (hidden, 0..count), scratch, |index, row, results| {
+        multiply_into(self.level, (weights, tiles), (hidden, 0..count), reading, |index, row, results| {
             let at = pairs[index] as usize * shape.rows + row;
             // SAFETY: no pair comes twice, and these values of its row are this task's alone.
             unsafe { self.rows.part_mut(at, results.len()) }.copy_from_slice(results);

@@ -2,6 +2,7 @@
 //!
 //! Products and experts give those of `terrace_scalar`, and so of the CUDA kernels.
 
+mod ahead;
 mod attention;
 mod cell;
 mod decode;

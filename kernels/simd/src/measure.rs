@@ -7,7 +7,8 @@ use std::time::{Duration, Instant};
 use memmap2::{Advice, MmapMut};
 use terrace_scalar::{ExpertLayout, Shape, TensorType, cases};
 
-use crate::prefetch::{AHEAD_BYTES, prefetch};
+use crate::ahead::{TOUCH_BYTES, Walk};
+use crate::prefetch::prefetch;
 use crate::project::nth_range;
 use crate::shared::Shared;
 use crate::{ExpertJob, Kernels, Level, Pool, Prepared, Threads};
@@ -42,16 +43,18 @@ impl Load {
     }
 }
 
-/// Bytes a second that `threads` read from RAM when they do nothing else.
-pub fn ram_read_rate(threads: usize) -> io::Result<f64> {
+/// Bytes a second that `threads` read from RAM when they do nothing else: each in one stream with prefetches, and
+/// each in eight. The better one is the ceiling.
+pub fn ram_read_rates(threads: usize) -> io::Result<[f64; 2]> {
     let mut kernels = Kernels::new(Level::best(), &Threads::unpinned(threads))?;
     let region = repeated(kernels.pool(), &vec![1; READ_TASK_BYTES])?;
     // Rounds are short, so that the median is of ones that no other process interrupted.
     let round_bytes = region.len().min(2 * READ_TASK_BYTES * kernels.pool().threads());
     let mut rounds = region.chunks_exact(round_bytes).cycle();
-    let seconds =
-        median_seconds(|| timed(|| kernels.read_through(rounds.next().expect("the region holds a round"))));
-    Ok(round_bytes as f64 / seconds)
+    Ok([Kernels::read_through, Kernels::touch_in_streams].map(|read| {
+        let round = || timed(|| read(&mut kernels, rounds.next().expect("the region holds a round")));
+        round_bytes as f64 / median_seconds(round)
+    }))
 }
 
 impl Kernels {
@@ -61,10 +64,20 @@ impl Kernels {
             read(self.level, &bytes[nth_range(task, READ_TASK_BYTES, bytes.len())]);
         });
     }
+
+    fn touch_in_streams(&mut self, bytes: &[u8]) {
+        self.pool.for_each(bytes.len().div_ceil(READ_TASK_BYTES), |task| {
+            let part = bytes[nth_range(task, READ_TASK_BYTES, bytes.len())].as_ptr_range();
+            let mut walk = Walk::<8>::new(part.start.expose_provenance()..part.end.addr());
+            // SAFETY: the addresses are those of a slice.
+            std::iter::from_fn(|| walk.step(TOUCH_BYTES)).for_each(|step| unsafe { step.touch() });
+        });
+    }
 }
 
 fn read(level: Level, bytes: &[u8]) {
     const STEP_BYTES: usize = 256;
+    const AHEAD_BYTES: usize = 4096;
     level.vectorized(
         #[inline(always)]
         || {
@@ -80,13 +93,8 @@ fn read(level: Level, bytes: &[u8]) {
     );
 }
 
-/// Bytes a second of Q4_K experts that the pool computes from RAM, one expert and token at a time.
-pub fn expert_rate(level: Level, threads: usize) -> io::Result<f64> {
-    expert_rate_under(Load::ONE_MISS, level, &Threads::unpinned(threads))
-}
-
 /// Bytes a second of experts that the pool computes from RAM. It pins the caller if `threads` has cores.
-pub fn expert_rate_under(load: Load, level: Level, threads: &Threads) -> io::Result<f64> {
+pub fn expert_rate(load: Load, level: Level, threads: &Threads) -> io::Result<f64> {
     let (mut kernels, layout) = (Kernels::new(level, threads)?, load.layout());
     let mut blob = vec![0; layout.bytes];
     let matrices = layout.shapes().map(|shape| cases::random_weights(shape, 1));

@@ -3,10 +3,7 @@
 use std::arch::asm;
 use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
 
-const LINE_BYTES: usize = 64;
-
-/// How far a stream of weights is requested ahead of its use.
-pub(crate) const AHEAD_BYTES: usize = 4096;
+pub(crate) const LINE_BYTES: usize = 64;
 
 /// For a few lines at a time, between other work: CPUs drop the prefetches that they have no room for.
 #[inline(always)]
@@ -17,20 +14,25 @@ pub(crate) fn prefetch(start: *const u8, bytes: usize) {
     }
 }
 
+/// Starts to take a line away from the other cores, so that a store to it need not wait.
+#[inline(always)]
+pub(crate) fn prefetch_to_write<T>(value: &T) {
+    // SAFETY: a prefetch never faults, and CPUs without this one skip it.
+    unsafe { asm!("prefetchw [{}]", in(reg) value, options(nostack, readonly, preserves_flags)) };
+}
+
 /// Brings any number of bytes into the caches, by a load from each line.
 pub(crate) fn touch(bytes: &[u8]) {
     // SAFETY: a slice is mapped.
-    unsafe { touch_mapped(bytes) }
+    bytes.iter().step_by(LINE_BYTES).for_each(|byte| unsafe { touch_mapped(byte) });
 }
 
 /// # Safety
-/// The bytes are mapped for reading. Others may be writing them, since no value is kept.
-pub(crate) unsafe fn touch_mapped(bytes: *const [u8]) {
-    for offset in (0..bytes.len()).step_by(LINE_BYTES) {
-        // SAFETY: by the caller's promise.
-        unsafe {
-            let at = bytes.cast::<u8>().add(offset);
-            asm!("movzx {:e}, byte ptr [{}]", lateout(reg) _, in(reg) at, options(nostack, readonly, preserves_flags));
-        }
+/// The byte is mapped for reading. Others may be writing it, since no value is kept.
+#[inline(always)]
+pub(crate) unsafe fn touch_mapped(byte: *const u8) {
+    // SAFETY: by the caller's promise.
+    unsafe {
+        asm!("movzx {:e}, byte ptr [{}]", lateout(reg) _, in(reg) byte, options(nostack, readonly, preserves_flags));
     }
 }

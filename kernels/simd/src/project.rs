@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use terrace_scalar::{Shape, TILE_ROWS};
 
+use crate::ahead::Ahead;
 use crate::multiply::{BATCH_TOKENS, TileRows, batches, multiply};
 use crate::pool::Scratch;
 use crate::shared::Shared;
@@ -31,13 +32,19 @@ pub(crate) fn multiply_into(
     level: Level,
     (weights, tiles): (Weights<'_>, Range<usize>),
     (input, tokens): (Input<'_>, Range<usize>),
-    scratch: &mut Scratch,
+    (scratch, ahead): (&mut Scratch, &mut Ahead<'_>),
     mut deliver: impl FnMut(usize, usize, &[f32]),
 ) {
     let results = scratch.view::<[TileRows; MOST_TASK_TILES * BATCH_TOKENS]>();
     for batch in batches(tokens.len()) {
         let rows = batch.clone().map(|token| tokens.start + token);
-        multiply(level, (weights, tiles.clone()), (input, rows), results);
+        multiply(
+            level,
+            (weights, tiles.clone()),
+            (input, rows),
+            results,
+            (batch.start == 0).then_some(ahead),
+        );
         for (index, token) in batch.clone().enumerate() {
             for (tile, results) in tiles.clone().zip(results[index..].iter().step_by(batch.len())) {
                 match weights.shape.rows - tile * TILE_ROWS {
@@ -63,28 +70,38 @@ impl Kernels {
         };
         let strips: usize = matrices.iter().map(|matrix| cut(matrix).1).sum();
         let output = Shared::new(output);
-        self.pool.run(spans * strips, &|task, scratch| {
-            let span = nth_range(task / strips, TASK_TOKENS, tokens);
+        // A task's tiles, and the column of the output where their matrix starts.
+        let strip_of = |task: usize| {
             let (mut strip, mut first_column) = (task % strips, 0);
             for matrix in matrices {
                 let (tiles, strips) = cut(matrix);
-                if strip >= strips {
-                    (strip, first_column) = (strip - strips, first_column + matrix.shape.rows);
-                    continue;
+                if strip < strips {
+                    return (*matrix, nth_range(strip, tiles, matrix.shape.tiles()), first_column);
                 }
-                let weights = (*matrix, nth_range(strip, tiles, matrix.shape.tiles()));
-                return multiply_into(
-                    level,
-                    weights,
-                    (input, span.clone()),
-                    scratch,
-                    |token, row, results| {
-                        let at = (span.start + token) * width + first_column + row;
-                        // SAFETY: these rows of these tokens are this task's alone.
-                        unsafe { output.part_mut(at, results.len()) }.copy_from_slice(results);
-                    },
-                );
+                (strip, first_column) = (strip - strips, first_column + matrix.shape.rows);
             }
+            unreachable!("the strips are those of all matrices")
+        };
+        self.pool.deal(spans * strips, &|task, seat| {
+            let pieces = |piece: usize| {
+                let task = piece * threads + task % threads;
+                (task < spans * strips).then(|| strip_of(task)).map(|(matrix, tiles, _)| matrix.tiles(tiles))
+            };
+            let (scratch, mut ahead) = seat.reading(&pieces);
+            ahead.begin(task / threads);
+            let (span, (matrix, tiles, first_column)) =
+                (nth_range(task / strips, TASK_TOKENS, tokens), strip_of(task));
+            multiply_into(
+                level,
+                (matrix, tiles),
+                (input, span.clone()),
+                (scratch, &mut ahead),
+                |token, row, results| {
+                    let at = (span.start + token) * width + first_column + row;
+                    // SAFETY: these rows of these tokens are this task's alone.
+                    unsafe { output.part_mut(at, results.len()) }.copy_from_slice(results);
+                },
+            );
         });
     }
 }

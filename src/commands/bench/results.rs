@@ -6,7 +6,8 @@ use anyhow::Result;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use terrace_engine::{Status, WorkerStatus};
-use terrace_simd::{Level, measure};
+use terrace_simd::measure::{self, Load};
+use terrace_simd::{Level, Threads};
 use terrace_supervisor::{Machine, Settings};
 
 use crate::report::{Budget, HitRates, ratio};
@@ -53,7 +54,9 @@ pub struct Ceilings {
     threads: usize,
     simd: &'static str,
     ram_read_bytes_a_second: f64,
+    /// Of Q4_K experts for one token, from cold RAM, when the pool is given one at a time, and four.
     expert_read_bytes_a_second: f64,
+    four_experts_read_bytes_a_second: f64,
 }
 
 impl Speed {
@@ -95,11 +98,15 @@ impl Ceilings {
     pub fn measure(settings: &Settings) -> Result<Self> {
         let threads = settings.threads.unwrap_or_else(|| Machine::detect().cores.len());
         let level = Level::choose(&settings.test.simd.to_string())?;
+        let expert_rate = |experts| {
+            measure::expert_rate(Load { experts, ..Load::ONE_MISS }, level, &Threads::unpinned(threads))
+        };
         Ok(Self {
             threads,
             simd: level.name(),
-            ram_read_bytes_a_second: measure::ram_read_rate(threads)?,
-            expert_read_bytes_a_second: measure::expert_rate(level, threads)?,
+            ram_read_bytes_a_second: measure::ram_read_rates(threads)?.into_iter().fold(0.0, f64::max),
+            expert_read_bytes_a_second: expert_rate(1)?,
+            four_experts_read_bytes_a_second: expert_rate(4)?,
         })
     }
 }
@@ -122,11 +129,16 @@ impl fmt::Display for Results {
         writeln!(f, "decode    {}, on {} × {} tokens", decode.speed, decode.clients, decode.tokens)?;
         writeln!(f, "experts   {}; {:.1} swaps a window", decode.hit_rates, decode.swaps_a_window)?;
         writeln!(f, "drafts    {} of {} accepted\n\n{}", decode.accepted, decode.drafted, decode.window)?;
-        let (ram, experts) = (ceilings.ram_read_bytes_a_second, ceilings.expert_read_bytes_a_second);
-        writeln!(f, "ceilings, with {} threads:", ceilings.threads)?;
+        let ram = ceilings.ram_read_bytes_a_second;
+        writeln!(f, "ceilings, with {} threads and {} kernels:", ceilings.threads, ceilings.simd)?;
         writeln!(f, "  {:<27}{:>9.1} GB/s", "reading RAM", ram / 1e9)?;
-        let kernels = format!("{} expert kernels", ceilings.simd);
-        writeln!(f, "  {kernels:<27}{:>9.1} GB/s  {:.0}% of that", experts / 1e9, experts / ram * 100.0)
+        let orders = [
+            ("one expert at a time", ceilings.expert_read_bytes_a_second),
+            ("four at a time", ceilings.four_experts_read_bytes_a_second),
+        ];
+        orders.iter().try_for_each(|(what, rate)| {
+            writeln!(f, "  {what:<27}{:>9.1} GB/s  {:.0}% of that", rate / 1e9, rate / ram * 100.0)
+        })
     }
 }
 

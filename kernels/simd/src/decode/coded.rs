@@ -2,8 +2,8 @@
 
 use terrace_scalar::{TensorType, codebooks};
 
-use super::{Blocks, Quantized, Scales, spread};
-use crate::lanes::{Coding, Floats, Lanes};
+use super::{Blocks, Quantized, Scales};
+use crate::lanes::{Coding, Floats, Lanes, NO_BYTE};
 
 /// A codebook of 16 signed bytes, with `offset` added to each.
 const fn raised(codebook: &[u32], offset: u8) -> [u8; 16] {
@@ -17,29 +17,18 @@ const fn raised(codebook: &[u32], offset: u8) -> [u8; 16] {
 
 const IQ4_BYTES: [u8; 16] = raised(codebooks::IQ4_NL, 128);
 
-/// Four magnitudes, negated by the four `signs`, with the coding's offset.
+/// Gives each byte of seven signs the eighth, which makes their number even.
 #[inline(always)]
-fn with_signs<L: Lanes>(magnitudes: L, signs: L, coding: Coding) -> L {
-    let ones = spread(signs);
-    let negative = magnitudes & ((ones << 8) - ones);
-    L::splat(u32::from(coding.offset) * 0x0101_0101) + magnitudes - negative - negative
+fn made_even<L: Lanes>(sevens: L) -> L {
+    const PARITIES: [u8; 16] = [0, 128, 128, 0, 128, 0, 0, 128, 128, 0, 0, 128, 0, 128, 128, 0];
+    sevens | (sevens ^ sevens >> 4).byte_bits(0, 4).look_up(&PARITIES)
 }
 
-/// The signs of a word, of the eight that seven bits and their parity make.
+/// A group's signs, from four fields of seven bits.
 #[inline(always)]
-fn even_signs<L: Lanes>(seven_bits: L, word: usize) -> L {
-    if word.is_multiple_of(2) {
-        return seven_bits.bits(0, 4);
-    }
-    let folded = seven_bits ^ seven_bits >> 4;
-    let folded = folded ^ folded >> 2;
-    seven_bits >> 4 | (folded ^ folded >> 1).bits(0, 1) << 3
-}
-
-/// A word of a grid whose entries have eight values.
-#[inline(always)]
-fn half_entry<L: Lanes>(grid: &[u32], entry: L, word: usize) -> L {
-    (entry + entry + L::splat(word as u32 % 2)).gather(grid)
+fn packed_signs<L: Lanes>(fields: L) -> L {
+    let halves = fields.bits(0, 14) | fields.bits(14, 14) << 16;
+    made_even(halves + (halves & L::splat(0x3f80_3f80)))
 }
 
 #[inline(always)]
@@ -61,9 +50,8 @@ fn odd_half_scales<L: Lanes>(d: L::Floats, both: L, bits: usize) -> Scales<L> {
 
 /// In eighths, with an offset of 9.
 #[inline(always)]
-fn ternary<L: Lanes>(entry: L, word: usize, shift_sign_bit: L) -> L {
-    (half_entry(codebooks::IQ1_S, entry, word) << 3)
-        + ((shift_sign_bit - L::splat(1)) & L::splat(0x0202_0202))
+fn ternary<L: Lanes>(found: L, shift_sign_bit: L) -> L {
+    (found << 3) + ((shift_sign_bit - L::splat(1)) & L::splat(0x0202_0202))
 }
 
 quantized! { MXFP4, bytes to 24 less 12,
@@ -90,58 +78,61 @@ quantized! { IQ4XS, bytes to 255 less 128,
 }
 
 quantized! { IQ3XXS, bytes to 124 less 62,
-    weights(blocks, group, word) {
-        let magnitudes = blocks.field(8 * group, 8 * word, 8).gather(codebooks::IQ3_XXS);
-        with_signs(magnitudes, even_signs(blocks.word(16 + group).bits(word / 2 * 7, 7), word), Self::CODING)
-    }
+    8 entries(blocks, group, index) of codebooks::IQ3_XXS => { blocks.word(2 * group + index / 4).byte(index % 4) }
+    weights(_, _, _, found) { found }
+    signs(blocks, group) { packed_signs(blocks.word(16 + group)) }
     scales(blocks, group) { odd_scale(blocks, 0.25, blocks.word(16 + group) >> 28) }
 }
 
 quantized! { IQ3S, bytes to 30 less 15,
-    weights(blocks, group, word) {
-        let entry = blocks.field(8 * group, 8 * word, 8) | blocks.field(64 + group, word, 1) << 8;
-        with_signs(entry.gather(codebooks::IQ3_S), blocks.word(18 + group).bits(4 * word, 4), Self::CODING)
+    8 entries(blocks, group, index) of codebooks::IQ3_S => {
+        blocks.word(2 * group + index / 4).byte(index % 4) | blocks.field(64 + group, 0, 8) >> index << 8
     }
+    weights(_, _, _, found) { found }
+    signs(blocks, group) { blocks.word(18 + group) }
     scales(blocks, group) { odd_scale(blocks, 1.0, blocks.field(104, 4 * group, 4)) }
 }
 
 quantized! { IQ2XXS, bytes to 86 less 43,
-    weights(blocks, group, word) {
-        let magnitudes = half_entry(codebooks::IQ2_XXS, blocks.word(2 * group).bits(word / 2 * 8, 8), word);
-        with_signs(magnitudes, even_signs(blocks.word(2 * group + 1).bits(word / 2 * 7, 7), word), Self::CODING)
-    }
+    4 entries(blocks, group, index) of codebooks::IQ2_XXS => { blocks.word(2 * group).byte(index) }
+    weights(_, _, _, found) { found }
+    signs(blocks, group) { packed_signs(blocks.word(2 * group + 1)) }
     scales(blocks, group) { odd_scale(blocks, 0.125, blocks.word(2 * group + 1) >> 28) }
 }
 
 quantized! { IQ2XS, bytes to 86 less 43,
-    weights(blocks, group, word) {
-        let both = blocks.field(8 * group, word / 2 * 16, 16);
-        with_signs(half_entry(codebooks::IQ2_XS, both.bits(0, 9), word), even_signs(both >> 9, word), Self::CODING)
+    4 entries(blocks, group, index) of codebooks::IQ2_XS => { blocks.word(2 * group + index / 2) >> (index % 2 * 16) }
+    weights(_, _, _, found) { found }
+    signs(blocks, group) {
+        let first = blocks.word(2 * group).shuffle([1, 3, NO_BYTE, NO_BYTE]);
+        made_even((first | blocks.word(2 * group + 1).shuffle([NO_BYTE, NO_BYTE, 1, 3])).byte_bits(1, 7))
     }
     scales(blocks, group) { odd_half_scales(blocks.odd_f16(), blocks.field(64 + group, 0, 8), 4) }
 }
 
 quantized! { IQ2S, bytes to 86 less 43,
-    weights(blocks, group, word) {
-        let entry = blocks.word(group).bits(word / 2 * 8, 8) | blocks.field(64 + group, word / 2 * 2, 2) << 8;
-        let signs = blocks.word(8 + group).bits(4 * word, 4);
-        with_signs(half_entry(codebooks::IQ2_S, entry, word), signs, Self::CODING)
+    4 entries(blocks, group, index) of codebooks::IQ2_S => {
+        blocks.word(group).byte(index) | blocks.field(64 + group, 0, 8) >> (2 * index) << 8
     }
+    weights(_, _, _, found) { found }
+    signs(blocks, group) { blocks.word(8 + group) }
     scales(blocks, group) { odd_half_scales(blocks.odd_f16(), blocks.field(72 + group, 0, 8), 4) }
 }
 
 quantized! { IQ1S, bytes to 18 less 9,
-    weights(blocks, group, word) {
-        let rest = blocks.field(32 + 2 * group, 0, 16);
-        ternary(blocks.word(group).bits(word / 2 * 8, 8) | rest.bits(word / 2 * 3, 3) << 8, word, rest >> 15)
+    4 entries(blocks, group, index) of codebooks::IQ1_S => {
+        blocks.word(group).byte(index) | blocks.field(32 + 2 * group, 0, 16) >> (3 * index) << 8
     }
+    weights(blocks, group, _, found) { ternary(found, blocks.field(32 + 2 * group, 15, 1)) }
     scales(blocks, group) { odd_scale(blocks, 0.125, blocks.field(32 + 2 * group, 12, 3)) }
 }
 
 quantized! { IQ1M, bytes to 18 less 9,
-    weights(blocks, group, word) {
-        let upper = blocks.field(32 + 2 * group, word / 2 * 4, 4);
-        ternary(blocks.word(group).bits(word / 2 * 8, 8) | upper.bits(0, 3) << 8, word, upper >> 3)
+    4 entries(blocks, group, index) of codebooks::IQ1_S => {
+        blocks.word(group).byte(index) | blocks.field(32 + 2 * group, 0, 16) >> (4 * index) << 8
+    }
+    weights(blocks, group, word, found) {
+        ternary(found, blocks.field(32 + 2 * group, 0, 16).bits(word / 2 * 4 + 3, 1))
     }
     scales(blocks, group) {
         let mut d = L::splat(0);

@@ -38,14 +38,17 @@ quantized! { Q6K, bytes to 63 less 32,
 /// The first four words of Q4_K and Q5_K.
 #[inline(always)]
 fn packed_scales<L: Lanes>(blocks: Blocks<L>, group: usize) -> Scales<L> {
-    let [mut scales, mut mins] = [blocks.word(1), blocks.word(2)];
-    if group >= 4 {
-        scales = blocks.word(3).byte_bits(0, 4) | scales.byte_bits(6, 2) << 4;
-        mins = blocks.word(3).byte_bits(4, 4) | mins.byte_bits(6, 2) << 4;
-    }
+    let (scales, mins) = if group < 4 {
+        (blocks.word(1).byte_bits(0, 6), blocks.word(2).byte_bits(0, 6))
+    } else {
+        (
+            blocks.word(3).byte_bits(0, 4) | blocks.word(1).byte_bits(6, 2) << 4,
+            blocks.word(3).byte_bits(4, 4) | blocks.word(2).byte_bits(6, 2) << 4,
+        )
+    };
     let (d, minus_dmin) = (blocks.word(0).low_f16(), (blocks.word(0) >> 16 ^ L::splat(0x8000)).low_f16());
-    let min = minus_dmin * mins.bits(group % 4 * 8, 6).to_floats();
-    Scales { min: Some(min), ..Scales::of(d * scales.bits(group % 4 * 8, 6).to_floats()) }
+    let min = minus_dmin * mins.byte(group % 4).to_floats();
+    Scales { min: Some(min), ..Scales::of(d * scales.byte(group % 4).to_floats()) }
 }
 
 quantized! { Q2K, bytes to 3 less 0,

@@ -81,8 +81,24 @@ pub(crate) trait Quantized {
     const TYPE: TensorType;
     const CODING: Coding;
 
-    /// Weights `4 * word..4 * word + 4` of a group of the block, a byte each.
-    fn weights<L: Lanes>(blocks: Blocks<L>, group: usize, word: usize) -> L;
+    /// A type with a grid looks up 8 entries of one word for a group, or 4 of two. Their number is a power of two.
+    const LOOK_UPS: usize = 0;
+    const GRID: &[u32] = &[];
+
+    /// Which entry. Bits beyond the grid's last do not count.
+    #[inline(always)]
+    fn entry<L: Lanes>(_blocks: Blocks<L>, _group: usize, _look_up: usize) -> L {
+        L::splat(0)
+    }
+
+    /// Weights `4 * word..4 * word + 4` of a group of the block, a byte each. `found` is their word of the grid.
+    fn weights<L: Lanes>(blocks: Blocks<L>, group: usize, word: usize, found: L) -> L;
+
+    /// A bit for each of a group's weights, if `weights` gives only their magnitudes.
+    #[inline(always)]
+    fn signs<L: Lanes>(_blocks: Blocks<L>, _group: usize) -> Option<L> {
+        None
+    }
 
     fn scales<L: Lanes>(blocks: Blocks<L>, group: usize) -> Scales<L>;
 }
@@ -94,10 +110,12 @@ pub(crate) trait Float {
     fn value<L: Lanes>(words: Blocks<L>, index: usize) -> L::Floats;
 }
 
-/// Declares a type's decoder from the bodies of `weights` and `scales`.
+/// Declares a type's decoder from the bodies of its functions.
 macro_rules! quantized {
     ($ty:ident, bytes to $largest:literal less $offset:literal,
+     $($look_ups:literal entries($($entry_parameter:pat),*) of $grid:expr => $entry:block)?
      weights($($weights_parameter:pat),*) $weights:block
+     $(signs($($signs_parameter:pat),*) $signs:block)?
      scales($($scales_parameter:pat),*) $scales:block) => {
         #[allow(clippy::upper_case_acronyms)]
         pub(crate) struct $ty;
@@ -106,11 +124,30 @@ macro_rules! quantized {
             const TYPE: TensorType = TensorType::$ty;
             const CODING: Coding = Coding { largest_byte: $largest, offset: $offset };
 
+            $(
+                const LOOK_UPS: usize = $look_ups;
+                const GRID: &[u32] = $grid;
+
+                #[inline(always)]
+                fn entry<L: Lanes>(blocks: Blocks<L>, group: usize, look_up: usize) -> L {
+                    let ($($entry_parameter),*) = (blocks, group, look_up);
+                    $entry
+                }
+            )?
+
             #[inline(always)]
-            fn weights<L: Lanes>(blocks: Blocks<L>, group: usize, word: usize) -> L {
-                let ($($weights_parameter),*) = (blocks, group, word);
+            fn weights<L: Lanes>(blocks: Blocks<L>, group: usize, word: usize, found: L) -> L {
+                let ($($weights_parameter,)* ..) = (blocks, group, word, found);
                 $weights
             }
+
+            $(
+                #[inline(always)]
+                fn signs<L: Lanes>(blocks: Blocks<L>, group: usize) -> Option<L> {
+                    let ($($signs_parameter),*) = (blocks, group);
+                    Some($signs)
+                }
+            )?
 
             #[inline(always)]
             fn scales<L: Lanes>(blocks: Blocks<L>, group: usize) -> Scales<L> {

@@ -2,7 +2,7 @@
 
 use std::arch::x86_64::*;
 
-use super::{Coding, Floats, Lanes, require_now};
+use super::{Coding, Floats, Four, Lanes, Signs, require_now, shuffle_control};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Avx2(__m256i);
@@ -43,8 +43,13 @@ impl Lanes for Avx2 {
             Self(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128(table.as_ptr().cast())), self.0))
         }
 
-        fn gather(self, table: &[u32]) -> Self {
-            Self(_mm256_i32gather_epi32::<4>(table.as_ptr().cast(), self.within(table).0))
+        fn shuffle(self, from: [u8; 4]) -> Self {
+            let control = _mm_loadu_si128(shuffle_control(from).as_ptr().cast());
+            Self(_mm256_shuffle_epi8(self.0, _mm256_broadcastsi128_si256(control)))
+        }
+
+        fn with_signs(self, signs: Signs<Self>, offset: u8) -> Self {
+            Self(_mm256_add_epi8(signs.apply(self.0), _mm256_set1_epi8(offset as i8)))
         }
 
         fn low_f16(self) -> Avx2Floats {
@@ -53,28 +58,115 @@ impl Lanes for Avx2 {
             Avx2Floats(_mm256_cvtph_ps(packed))
         }
 
-        fn dot(w: &[Self], coding: Coding, q: &[u32], q_sum: i32) -> Self {
-            // `maddubs` gives 16-bit sums of two products, which hold weights up to 129. Smaller weights
-            // leave room to add several such sums before widening. Larger ones lend their signs to `q`.
-            let signed = coding.largest_byte > 128;
-            let run = if signed { 1 } else { 129 / usize::from(coding.largest_byte) };
-            let mut sum = Self::splat(if signed { 0 } else { (-i32::from(coding.offset) * q_sum) as u32 });
-            let mut narrow = _mm256_setzero_si256();
-            for index in 0..w.len() {
-                let (mut bytes, mut q) = (w[index].0, Self::splat(q[index]).0);
-                if signed {
-                    let weights = _mm256_xor_si256(bytes, _mm256_set1_epi8(-128));
-                    (bytes, q) = (_mm256_abs_epi8(weights), _mm256_sign_epi8(q, weights));
-                }
-                narrow = _mm256_add_epi16(narrow, _mm256_maddubs_epi16(bytes, q));
-                if (index + 1) % run == 0 || index + 1 == w.len() {
+        fn dot(mut word: impl FnMut(usize) -> Four<Self>, coding: Coding, q: &[u32], q_sum: i32) -> Self {
+            let (mut sum, mut narrow, mut has_offset) = (Self::splat(0), _mm256_setzero_si256(), false);
+            each_of_eight!(|index| if index < q.len() {
+                // `maddubs` takes unsigned bytes. Weights that do not fit lend their signs to the activations.
+                let (four, four_q) = (word(index), Self::splat(q[index]).0);
+                let (bytes, four_q, largest) = match four.signs {
+                    Some(signs) => (four.bytes.0, signs.apply(four_q), coding.offset),
+                    None if coding.largest_byte > 128 => {
+                        let weights = _mm256_xor_si256(four.bytes.0, _mm256_set1_epi8(-128));
+                        (_mm256_abs_epi8(weights), _mm256_sign_epi8(four_q, weights), 128)
+                    }
+                    None => {
+                        has_offset = true;
+                        (four.bytes.0, four_q, coding.largest_byte)
+                    }
+                };
+                // Its 16-bit sums of two products hold bytes up to 129. Smaller ones leave room to add several.
+                let (run, pairs) = (129 / usize::from(largest), _mm256_maddubs_epi16(bytes, four_q));
+                narrow = if index.is_multiple_of(run) { pairs } else { _mm256_add_epi16(narrow, pairs) };
+                if (index + 1).is_multiple_of(run) || index + 1 == q.len() {
                     sum = sum + Self(_mm256_madd_epi16(narrow, _mm256_set1_epi16(1)));
-                    narrow = _mm256_setzero_si256();
                 }
-            }
-            sum
+            });
+            if has_offset { sum - Self::splat((i32::from(coding.offset) * q_sum) as u32) } else { sum }
         }
     }
+
+    #[inline(always)]
+    unsafe fn gather(&self, table: &[u32]) -> Self {
+        // SAFETY: by the caller's promise, and the CPU has this level.
+        Self(unsafe { load_words(table, &self.0) })
+    }
+
+    #[inline(always)]
+    unsafe fn gather_pairs(&self, table: &[[u32; 2]]) -> [Self; 2] {
+        // SAFETY: as in `gather`.
+        let [first, second] = unsafe { load_pairs(table, &self.0) };
+        [Self(first), Self(second)]
+    }
+}
+
+impl Signs<Avx2> {
+    /// Negates the bytes whose sign is set.
+    #[inline(always)]
+    fn apply(self, bytes: __m256i) -> __m256i {
+        // 127 turns negative with any one bit added.
+        let signs = (self.bytes & Avx2::splat(self.bits)) + Avx2::splat(0x7f7f_7f7f);
+        // SAFETY: the CPU has this level.
+        unsafe { _mm256_sign_epi8(bytes, signs.0) }
+    }
+}
+
+/// Loads the entries of some lanes, and blends each into the result by its mask. The gather instruction is slower
+/// on AMD's cores, and on Intel's that guard against Downfall. Left to itself, the compiler would take the indices
+/// out of a vector with shuffles, which have other work.
+macro_rules! load_each {
+    ($broadcast:literal of $bytes:literal, $table:ident, $indices:ident; $first:literal $(, $lane:literal to $mask:literal)*) => {{
+        let entries: __m256i;
+        std::arch::asm!(
+            concat!("mov {index:e}, [{indices} + 4 * ", $first, "]"),
+            concat!($broadcast, " {entries}, [{table} + {bytes} * {index}]"),
+            $(
+                concat!("mov {index:e}, [{indices} + 4 * ", $lane, "]"),
+                concat!($broadcast, " {entry}, [{table} + {bytes} * {index}]"),
+                concat!("vpblendd {entries}, {entries}, {entry}, ", $mask),
+            )*
+            table = in(reg) $table.as_ptr(),
+            bytes = const $bytes,
+            indices = in(reg) $indices,
+            entries = out(ymm_reg) entries,
+            index = out(reg) _,
+            entry = out(ymm_reg) _,
+            options(pure, readonly, nostack, preserves_flags),
+        );
+        entries
+    }};
+}
+
+/// # Safety
+/// Each index is within the table.
+#[inline]
+#[target_feature(enable = "avx2")]
+unsafe fn load_words(table: &[u32], indices: &__m256i) -> __m256i {
+    // SAFETY: by the caller's promise.
+    unsafe {
+        load_each!("vpbroadcastd" of 4, table, indices; 0, 1 to 2, 2 to 4, 3 to 8, 4 to 16, 5 to 32, 6 to 64, 7 to 128)
+    }
+}
+
+/// # Safety
+/// Each index is within the table.
+#[inline]
+#[target_feature(enable = "avx2")]
+unsafe fn load_pairs(table: &[[u32; 2]], indices: &__m256i) -> [__m256i; 2] {
+    // SAFETY: by the caller's promise.
+    let (a, b) = unsafe {
+        (
+            _mm256_castsi256_ps(
+                load_each!("vpbroadcastq" of 8, table, indices; 0, 1 to 12, 4 to 48, 5 to 192),
+            ),
+            _mm256_castsi256_ps(
+                load_each!("vpbroadcastq" of 8, table, indices; 2, 3 to 12, 6 to 48, 7 to 192),
+            ),
+        )
+    };
+    [
+        _mm256_castps_si256(_mm256_shuffle_ps::<0x88>(a, b)),
+        _mm256_castps_si256(_mm256_shuffle_ps::<0xdd>(a, b)),
+    ]
 }
 
 impl Floats for Avx2Floats {

@@ -2,7 +2,7 @@
 
 use std::arch::x86_64::*;
 
-use super::{Coding, Floats, Lanes, require_now};
+use super::{Coding, Floats, Four, Lanes, Signs, require_now, shuffle_control};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Avx512(__m512i);
@@ -28,6 +28,7 @@ operators! { Avx512Floats:
 
 impl Lanes for Avx512 {
     const COUNT: usize = 16;
+    const DOTS_WHOLE_BYTES: bool = true;
     type Floats = Avx512Floats;
 
     intrinsics! {
@@ -44,16 +45,45 @@ impl Lanes for Avx512 {
             Self(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128(table.as_ptr().cast())), self.0))
         }
 
-        fn gather(self, table: &[u32]) -> Self {
-            Self(_mm512_i32gather_epi32::<4>(self.within(table).0, table.as_ptr().cast()))
+        fn shuffle(self, from: [u8; 4]) -> Self {
+            let control = _mm_loadu_si128(shuffle_control(from).as_ptr().cast());
+            Self(_mm512_shuffle_epi8(self.0, _mm512_broadcast_i32x4(control)))
         }
 
-        fn dot(w: &[Self], coding: Coding, q: &[u32], q_sum: i32) -> Self {
+        fn with_signs(self, signs: Signs<Self>, offset: u8) -> Self {
+            let negative = _mm512_test_epi8_mask(signs.bytes.0, Self::splat(signs.bits).0);
+            let offset = _mm512_set1_epi8(offset as i8);
+            Self(_mm512_mask_sub_epi8(_mm512_add_epi8(offset, self.0), negative, offset, self.0))
+        }
+
+        fn dot(mut word: impl FnMut(usize) -> Four<Self>, coding: Coding, q: &[u32], q_sum: i32) -> Self {
             let mut sum = Self::splat((-i32::from(coding.offset) * q_sum) as u32).0;
-            for index in 0..w.len() {
-                sum = _mm512_dpbusd_epi32(sum, w[index].0, Self::splat(q[index]).0);
-            }
+            each_of_eight!(|index| if index < q.len() {
+                sum = _mm512_dpbusd_epi32(sum, word(index).coded(coding).0, Self::splat(q[index]).0);
+            });
             Self(sum)
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn gather(&self, table: &[u32]) -> Self {
+        // SAFETY: by the caller's promise, and the CPU has this level.
+        Self(unsafe { _mm512_i32gather_epi32::<4>(self.0, table.as_ptr().cast()) })
+    }
+
+    #[inline(always)]
+    unsafe fn gather_pairs(&self, table: &[[u32; 2]]) -> [Self; 2] {
+        // SAFETY: as in `gather`.
+        unsafe {
+            let low = _mm512_i32gather_epi64::<8>(_mm512_castsi512_si256(self.0), table.as_ptr().cast());
+            let high =
+                _mm512_i32gather_epi64::<8>(_mm512_extracti64x4_epi64::<1>(self.0), table.as_ptr().cast());
+            let even = Self(_mm512_setr_epi32(0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30));
+            let odd = even + Self::splat(1);
+            [
+                Self(_mm512_permutex2var_epi32(low, even.0, high)),
+                Self(_mm512_permutex2var_epi32(low, odd.0, high)),
+            ]
         }
     }
 }

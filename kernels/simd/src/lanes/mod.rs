@@ -31,11 +31,17 @@ macro_rules! operators {
     )*};
 }
 
+/// An array of the results for 0 to 7, made without a loop.
+macro_rules! each_of_eight {
+    (|$index:ident| $body:expr) => { each_of_eight!($index, $body, 0 1 2 3 4 5 6 7) };
+    ($index:ident, $body:expr, $($number:literal)*) => { [$({ let $index: usize = $number; $body }),*] };
+}
+
 mod avx2;
 mod avx512;
 mod word;
 
-pub(crate) use {avx2::Avx2, avx512::Avx512, word::Word};
+pub(crate) use {avx2::Avx2, avx512::Avx512, each_of_eight, word::Word};
 
 /// How integer weights are held in unsigned bytes: a weight is its byte less `offset`.
 #[derive(Clone, Copy)]
@@ -43,6 +49,47 @@ pub(crate) struct Coding {
     pub largest_byte: u8,
     /// 128 if `largest_byte` is above that.
     pub offset: u8,
+}
+
+/// The signs of a word's four weights: in each byte, the one bit that `bits` has there.
+#[derive(Clone, Copy)]
+pub(crate) struct Signs<L> {
+    bytes: L,
+    bits: u32,
+}
+
+impl<L: Lanes> Signs<L> {
+    /// From a bit for each of a group's 32 weights.
+    #[inline(always)]
+    pub fn of_word(all: L, word: usize) -> Self {
+        Self { bytes: all.shuffle([word as u8 / 2; 4]), bits: 0x0804_0201 << (word % 2 * 4) }
+    }
+}
+
+/// Four weights in each lane: as their coding has them, or with `signs` their magnitudes.
+#[derive(Clone, Copy)]
+pub(crate) struct Four<L> {
+    pub bytes: L,
+    pub signs: Option<Signs<L>>,
+}
+
+impl<L: Lanes> Four<L> {
+    #[inline(always)]
+    pub fn coded(self, coding: Coding) -> L {
+        match self.signs {
+            Some(signs) => self.bytes.with_signs(signs, coding.offset),
+            None => self.bytes,
+        }
+    }
+}
+
+pub(crate) const NO_BYTE: u8 = 128;
+
+/// What x86's byte shuffles take for `Lanes::shuffle`, in each 16 bytes.
+#[inline(always)]
+fn shuffle_control(from: [u8; 4]) -> [u32; 4] {
+    let first = u32::from_le_bytes(from);
+    [first, first + 0x0404_0404, first + 0x0808_0808, first + 0x0c0c_0c0c]
 }
 
 /// Integers, which wrap. `>>` shifts zeros in.
@@ -58,6 +105,8 @@ pub(crate) trait Lanes:
     + Shr<usize, Output = Self>
 {
     const COUNT: usize;
+    /// `dot` takes any bytes at the same speed, whatever the coding says.
+    const DOTS_WHOLE_BYTES: bool = false;
     type Floats: Floats;
 
     fn splat(value: u32) -> Self;
@@ -67,8 +116,20 @@ pub(crate) trait Lanes:
     fn load_bytes(bytes: &[u8]) -> Self;
     /// Replaces each byte, which is below 16, by that entry.
     fn look_up(self, table: &[u8; 16]) -> Self;
-    /// Replaces each lane by that entry. The table's length is a power of two, at which lanes wrap around.
-    fn gather(self, table: &[u32]) -> Self;
+    /// Byte `i` of each lane becomes its byte `from[i]`, or zero for `NO_BYTE`.
+    fn shuffle(self, from: [u8; 4]) -> Self;
+    /// Each byte becomes `offset` plus itself, or minus itself if its sign is set.
+    fn with_signs(self, signs: Signs<Self>, offset: u8) -> Self;
+    /// Replaces each lane by that entry. It is quickest on lanes that were stored a while ago.
+    ///
+    /// # Safety
+    /// Each lane is below the table's length.
+    unsafe fn gather(&self, table: &[u32]) -> Self;
+    /// The same for entries of two words.
+    ///
+    /// # Safety
+    /// As for `gather`.
+    unsafe fn gather_pairs(&self, table: &[[u32; 2]]) -> [Self; 2];
     /// Shifts copies of the sign in.
     fn shift_signed(self, bits: usize) -> Self;
     /// Converts signed integers.
@@ -78,19 +139,18 @@ pub(crate) trait Lanes:
     /// Converts the f16 in each lane's low 16 bits.
     fn low_f16(self) -> Self::Floats;
 
-    /// The exact sum of the weights in each lane of `w`, four a word, times the activations in `q`, which
-    /// are packed alike, lie within ±127 and add up to `q_sum`.
-    fn dot(w: &[Self], coding: Coding, q: &[u32], q_sum: i32) -> Self;
+    /// The exact sum of each lane's weights, four a word, times the activations in `q`, which are packed alike, lie
+    /// within ±127 and add up to `q_sum`. It asks for each of the at most eight words once, in order.
+    fn dot(word: impl FnMut(usize) -> Four<Self>, coding: Coding, q: &[u32], q_sum: i32) -> Self;
 
     #[inline(always)]
     fn bits(self, lowest: usize, count: usize) -> Self {
         (self >> lowest) & Self::splat((1 << count) - 1)
     }
 
-    /// Keeps each lane below the length of a table that is not empty.
     #[inline(always)]
-    fn within(self, table: &[u32]) -> Self {
-        self & Self::splat(table[1..].len() as u32)
+    fn byte(self, index: usize) -> Self {
+        self.shuffle([index as u8, NO_BYTE, NO_BYTE, NO_BYTE])
     }
 
     /// `bits` of each of the four bytes.

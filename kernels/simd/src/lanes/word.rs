@@ -2,7 +2,7 @@
 
 use half::f16;
 
-use super::{Coding, Floats, Lanes};
+use super::{Coding, Floats, Four, Lanes, Signs};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Word(u32);
@@ -26,7 +26,6 @@ impl Lanes for Word {
         fn splat(value: u32) -> Self { Self(value) }
         fn load(bytes: &[u8]) -> Self { Self(u32::from_le_bytes(bytes.as_chunks().0[0])) }
         fn load_bytes(bytes: &[u8]) -> Self { Self(bytes[0].into()) }
-        fn gather(self, table: &[u32]) -> Self { Self(table[self.within(table).0 as usize]) }
         fn shift_signed(self, bits: usize) -> Self { Self((self.0 as i32 >> bits) as u32) }
         fn to_floats(self) -> f32 { self.0 as i32 as f32 }
         fn as_floats(self) -> f32 { f32::from_bits(self.0) }
@@ -37,11 +36,33 @@ impl Lanes for Word {
         Self(u32::from_le_bytes(self.0.to_le_bytes().map(|byte| table[usize::from(byte)])))
     }
 
+    fn shuffle(self, from: [u8; 4]) -> Self {
+        let bytes = self.0.to_le_bytes();
+        Self(u32::from_le_bytes(from.map(|from| bytes.get(usize::from(from)).copied().unwrap_or(0))))
+    }
+
     #[inline]
-    fn dot(w: &[Self], coding: Coding, q: &[u32], q_sum: i32) -> Self {
+    unsafe fn gather(&self, table: &[u32]) -> Self {
+        Self(table[self.0 as usize])
+    }
+
+    #[inline]
+    unsafe fn gather_pairs(&self, table: &[[u32; 2]]) -> [Self; 2] {
+        table[self.0 as usize].map(Self)
+    }
+
+    fn with_signs(self, signs: Signs<Self>, offset: u8) -> Self {
+        let (bytes, signs) = (self.0.to_le_bytes(), (signs.bytes.0 & signs.bits).to_le_bytes());
+        Self(u32::from_le_bytes(std::array::from_fn(|i| {
+            if signs[i] == 0 { offset + bytes[i] } else { offset - bytes[i] }
+        })))
+    }
+
+    #[inline]
+    fn dot(mut word: impl FnMut(usize) -> Four<Self>, coding: Coding, q: &[u32], q_sum: i32) -> Self {
         let mut sum = -i32::from(coding.offset) * q_sum;
-        for (w, q) in w.iter().zip(q) {
-            for (w, q) in w.0.to_le_bytes().into_iter().zip(q.to_le_bytes()) {
+        for (index, q) in q.iter().enumerate() {
+            for (w, q) in word(index).coded(coding).0.to_le_bytes().into_iter().zip(q.to_le_bytes()) {
                 sum += i32::from(w) * i32::from(q as i8);
             }
         }

@@ -8,23 +8,22 @@ use super::{BATCH_TOKENS, Product, Row, Segment, Segments, add_to, group_bytes};
 use crate::decode::{Blocks, Float};
 use crate::lanes::{Floats, Lanes};
 use crate::level::Kernel;
-use crate::prefetch::prefetch;
 
 /// Values that pass through a float segment's four chains in one round.
 const ROUND_VALUES: usize = 8;
 const GROUP_ROUNDS: usize = GROUP_VALUES / ROUND_VALUES;
 
-pub(super) struct FloatProduct<'a, F>(pub Product<'a>, pub PhantomData<F>);
+pub(super) struct FloatProduct<'a, 'b, F>(pub Product<'a, 'b>, pub PhantomData<F>);
 
-impl<F: Float> Kernel for FloatProduct<'_, F> {
+impl<F: Float> Kernel for FloatProduct<'_, '_, F> {
     #[inline(always)]
     fn run<L: Lanes>(self) {
-        let product = self.0;
+        let mut product = self.0;
         let rounds = product.input.floats.as_chunks::<ROUND_VALUES>().0;
         let rows = Row::of_each(rounds, product.shape.cols / ROUND_VALUES, product.tokens);
         let (rows, zeros) = (&rows[..product.tokens.len()], [L::Floats::splat(0.0); 4]);
         let mut chains = [zeros; BATCH_TOKENS];
-        for segment in Segments::new(const { group_bytes(F::TYPE) }, &product) {
+        for segment in Segments::new(const { group_bytes(F::TYPE) }, &mut product) {
             for part in 0..TILE_ROWS / L::COUNT {
                 for round in 0..segment.groups * GROUP_ROUNDS {
                     segment.add_round::<F, L>(part, round, rows, &mut chains);
@@ -51,10 +50,7 @@ impl Segment<'_> {
     ) {
         let round_bytes = const { group_bytes(F::TYPE) / GROUP_ROUNDS };
         let step_bytes = round_bytes * L::COUNT / TILE_ROWS;
-        prefetch(
-            self.ahead.as_ptr().wrapping_add((part * self.groups * GROUP_ROUNDS + round) * step_bytes),
-            step_bytes,
-        );
+        self.ahead.prefetch(part * self.groups * GROUP_ROUNDS + round, step_bytes);
         let words = Blocks::<L>::new(&self.bytes[round * round_bytes..][..round_bytes], part * L::COUNT);
         let mut w = [L::Floats::splat(0.0); ROUND_VALUES];
         for (index, w) in w.iter_mut().enumerate() {

@@ -2,6 +2,7 @@
 
 mod float;
 mod quantized;
+mod unpack;
 
 use std::marker::PhantomData;
 use std::ops::Range;
@@ -11,10 +12,11 @@ use terrace_scalar::{Block, GROUP_VALUES, SEGMENT_VALUES, Shape, TILE_ROWS, Tens
 
 use self::float::FloatProduct;
 use self::quantized::QuantizedProduct;
+use crate::ahead::{Ahead, Step};
 use crate::decode;
 use crate::lanes::Floats;
 use crate::level::Level;
-use crate::prefetch::{AHEAD_BYTES, prefetch, touch};
+use crate::prefetch::touch;
 
 /// The most tokens in one call. Their activations should stay near the first-level cache.
 pub(crate) const BATCH_TOKENS: usize = 32;
@@ -52,12 +54,14 @@ pub(crate) fn batches(tokens: usize) -> impl Iterator<Item = Range<usize>> {
     (0..count).map(move |batch| tokens * batch / count..tokens * (batch + 1) / count)
 }
 
-/// Fills `results` tile by tile, with an entry for each of `tokens`, which are rows of `input`.
+/// Fills `results` tile by tile, with an entry for each of `tokens`, which are rows of `input`. Meanwhile it moves
+/// `ahead` on by as many bytes.
 pub(crate) fn multiply(
     level: Level,
     (weights, tiles): (Weights<'_>, Range<usize>),
     (input, tokens): (Input<'_>, impl Iterator<Item = usize>),
     results: &mut [TileRows],
+    ahead: Option<&mut Ahead<'_>>,
 ) {
     let (mut rows, mut count) = ([0; BATCH_TOKENS], 0);
     for token in tokens {
@@ -66,13 +70,13 @@ pub(crate) fn multiply(
     }
     let results = &mut results[..tiles.len() * count];
     let (shape, bytes) = (weights.shape, weights.tiles(tiles));
-    dispatch(level, Product { shape, bytes, input, tokens: &rows[..count], results });
+    dispatch(level, Product { shape, bytes, input, tokens: &rows[..count], results, ahead });
 }
 
-fn dispatch(level: Level, product: Product<'_>) {
+fn dispatch(level: Level, product: Product<'_, '_>) {
     let Shape { ty, cols, .. } = product.shape;
     assert!(cols > 0 && cols.is_multiple_of(GROUP_VALUES.max(ty.block_values())), "{cols} columns of {ty}");
-    prefetch(product.bytes.as_ptr(), product.bytes.len().min(AHEAD_BYTES));
+
     if let [token] = *product.tokens
         && !ty.is_float()
     {
@@ -96,12 +100,13 @@ fn dispatch(level: Level, product: Product<'_>) {
     }
 }
 
-struct Product<'a> {
+struct Product<'a, 'b> {
     shape: Shape,
     bytes: &'a [u8],
     input: Input<'a>,
     tokens: &'a [usize],
     results: &'a mut [TileRows],
+    ahead: Option<&'a mut Ahead<'b>>,
 }
 
 /// Bytes in 32 columns of a tile.
@@ -113,8 +118,8 @@ const fn group_bytes(ty: TensorType) -> usize {
 #[derive(Clone, Copy)]
 struct Segment<'a> {
     bytes: &'a [u8],
-    /// As many bytes further on, for prefetching.
-    ahead: &'a [u8],
+    /// As many bytes, to be asked for meanwhile.
+    ahead: Step,
     first_group: usize,
     groups: usize,
     /// Of the tile's first entry in the results.
@@ -122,7 +127,8 @@ struct Segment<'a> {
 }
 
 /// The segments of all tiles, in memory order.
-struct Segments<'a> {
+struct Segments<'a, 'b> {
+    ahead: Option<&'a mut Ahead<'b>>,
     group_bytes: usize,
     row_groups: usize,
     tokens: usize,
@@ -131,15 +137,23 @@ struct Segments<'a> {
     first_result: usize,
 }
 
-impl<'a> Segments<'a> {
+impl<'a, 'b> Segments<'a, 'b> {
     #[inline(always)]
-    fn new(group_bytes: usize, product: &Product<'a>) -> Self {
+    fn new(group_bytes: usize, product: &mut Product<'a, 'b>) -> Self {
         let (row_groups, tokens) = (product.shape.cols / GROUP_VALUES, product.tokens.len());
-        Self { group_bytes, row_groups, tokens, rest: product.bytes, first_group: 0, first_result: 0 }
+        Self {
+            ahead: product.ahead.take(),
+            group_bytes,
+            row_groups,
+            tokens,
+            rest: product.bytes,
+            first_group: 0,
+            first_result: 0,
+        }
     }
 }
 
-impl<'a> Iterator for Segments<'a> {
+impl<'a> Iterator for Segments<'a, '_> {
     type Item = Segment<'a>;
 
     #[inline(always)]
@@ -147,8 +161,14 @@ impl<'a> Iterator for Segments<'a> {
         let Self { first_group, first_result, .. } = *self;
         let groups = (self.row_groups - first_group).min(SEGMENT_GROUPS);
         let (bytes, rest) = self.rest.split_at_checked(groups * self.group_bytes)?;
-        // What lies past these tiles is another thread's, so prefetching stops at their end.
-        let ahead = &self.rest[AHEAD_BYTES.min(rest.len())..];
+        let ahead = if let Some(ahead) = &mut self.ahead
+            && let Some(step) = ahead.step(bytes.len())
+        {
+            step
+        } else {
+            // With nothing left to ask memory for, the next segment is brought nearer.
+            Step::over(&rest[..bytes.len().min(rest.len())])
+        };
         self.rest = rest;
         self.first_group += groups;
         if self.first_group == self.row_groups {
@@ -169,6 +189,19 @@ impl<'a, T> Row<'a, T> {
             row.0 = all[token * length..][..length].as_ptr();
         }
         rows
+    }
+
+    /// From `at` on. The compiler cannot see through it, and so adds no index to each load, which costs Intel's
+    /// cores a second operation.
+    #[inline(always)]
+    fn skip(&self, at: usize) -> Self {
+        let start = self.0.wrapping_add(at);
+        let mut address = start.addr();
+        // SAFETY: it has no instructions.
+        unsafe {
+            std::arch::asm!("/* {} */", inout(reg) address, options(pure, nomem, nostack, preserves_flags))
+        };
+        Self(start.with_addr(address), PhantomData)
     }
 
     /// # Safety

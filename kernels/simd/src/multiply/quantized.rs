@@ -5,27 +5,28 @@ use std::marker::PhantomData;
 
 use terrace_scalar::{Block, GROUP_VALUES, TILE_ROWS, TensorType};
 
+use super::unpack::Entries;
 use super::{BATCH_TOKENS, Product, Row, SEGMENT_GROUPS, Segment, Segments, add_to, group_bytes};
 use crate::decode::{Blocks, Quantized, Scales};
-use crate::lanes::{Floats, Lanes};
+use crate::lanes::{Floats, Four, Lanes, each_of_eight};
 use crate::level::Kernel;
-use crate::prefetch::prefetch;
 
-pub(super) struct QuantizedProduct<'a, Q>(pub Product<'a>, pub PhantomData<Q>);
+pub(super) struct QuantizedProduct<'a, 'b, Q>(pub Product<'a, 'b>, pub PhantomData<Q>);
 
-impl<Q: Quantized> Kernel for QuantizedProduct<'_, Q> {
+impl<Q: Quantized> Kernel for QuantizedProduct<'_, '_, Q> {
     #[inline(always)]
     fn run<L: Lanes>(self) {
-        let product = self.0;
+        let mut product = self.0;
         let rows = Row::of_each(product.input.blocks, product.shape.cols / GROUP_VALUES, product.tokens);
         let (rows, zero) = (&rows[..product.tokens.len()], L::Floats::splat(0.0));
-        let segments = Segments::new(const { group_bytes(Q::TYPE) }, &product);
+        let segments = Segments::new(const { group_bytes(Q::TYPE) }, &mut product);
+        let entries = &mut Entries::new();
         if const { L::COUNT > 1 }
             && let [row] = rows
         {
             for segment in segments {
                 for part in 0..TILE_ROWS / L::COUNT {
-                    let sum = segment.times_one::<Q, L>(part, row);
+                    let sum = segment.times_one::<Q, L>(part, entries, row);
                     add_to(&mut product.results[segment.first_result], part * L::COUNT, sum);
                 }
             }
@@ -34,7 +35,7 @@ impl<Q: Quantized> Kernel for QuantizedProduct<'_, Q> {
         let mut sums = [zero; BATCH_TOKENS];
         for segment in segments {
             for part in 0..TILE_ROWS / L::COUNT {
-                segment.add_groups::<Q, L>(part, rows, &mut sums);
+                segment.add_groups::<Q, L, false>(part, entries, rows, &mut sums);
                 let results = &mut product.results[segment.first_result..][..rows.len()];
                 for (results, sum) in results.iter_mut().zip(&mut sums) {
                     add_to(results, part * L::COUNT, std::mem::replace(sum, zero));
@@ -50,39 +51,43 @@ const fn is_spelled_out(ty: TensorType) -> bool {
     matches!(ty, TensorType::Q2K | TensorType::Q3K | TensorType::Q4K | TensorType::Q5K | TensorType::Q6K)
 }
 
-macro_rules! for_each_group {
-    (|$group:ident| $body:expr) => { for_each_group!($group, $body, 0 1 2 3 4 5 6 7) };
-    ($group:ident, $body:expr, $($number:literal)*) => { [$({ let $group: usize = $number; $body }),*] };
-}
-
 impl<'a> Segment<'a> {
     /// Adds the segment to each token's sum, for one vector of the tile's rows.
     #[inline(always)]
-    fn add_groups<Q: Quantized, L: Lanes>(
+    fn add_groups<Q: Quantized, L: Lanes, const LONE: bool>(
         self,
         part: usize,
-        rows: &[Row<'_, Block>],
+        entries: &mut Entries<Q, L>,
+        rows: &[Row<'a, Block>],
         sums: &mut [L::Floats],
     ) {
-        for group in 0..self.groups {
+        entries.note(self.blocks::<Q, L>(part, 0).0);
+        for group in 0..if Q::LOOK_UPS > 0 { SEGMENT_GROUPS } else { self.groups } {
             let (blocks, index) = self.blocks::<Q, L>(part, group);
-            self.add_group::<Q, L>((part, group), Q::scales(blocks, index), rows, sums);
+            self.add_group::<Q, L, LONE>((part, group), (entries, Q::scales(blocks, index)), rows, sums);
         }
     }
 
     /// The same for a lone token, whose sum stays in a register.
     #[inline(always)]
-    fn times_one<Q: Quantized, L: Lanes>(self, part: usize, row: &Row<'_, Block>) -> L::Floats {
-        let (rows, mut sums) = (std::slice::from_ref(row), [L::Floats::splat(0.0)]);
+    fn times_one<Q: Quantized, L: Lanes>(
+        self,
+        part: usize,
+        entries: &mut Entries<Q, L>,
+        row: &Row<'a, Block>,
+    ) -> L::Floats {
+        let (rows, mut sums) = (&[row.skip(self.first_group)], [L::Floats::splat(0.0)]);
+        let from_start = Self { first_group: 0, ..self };
         if const { is_spelled_out(Q::TYPE) } {
-            let (whole, blocks) = (Self { groups: SEGMENT_GROUPS, ..self }, self.blocks::<Q, L>(part, 0).0);
-            let scales = for_each_group!(|group| Q::scales(blocks, group));
-            for_each_group!(|group| {
-                whole.add_group::<Q, L>((part, group), scales[group], rows, &mut sums);
+            let (whole, blocks) =
+                (Self { groups: SEGMENT_GROUPS, ..from_start }, self.blocks::<Q, L>(part, 0).0);
+            let scales = each_of_eight!(|group| Q::scales(blocks, group));
+            each_of_eight!(|group| {
+                whole.add_group::<Q, L, true>((part, group), (entries, scales[group]), rows, &mut sums);
                 sums[0].finish_here();
             });
         } else {
-            self.add_groups::<Q, L>(part, rows, &mut sums);
+            from_start.add_groups::<Q, L, true>(part, entries, rows, &mut sums);
         }
         sums[0]
     }
@@ -97,40 +102,84 @@ impl<'a> Segment<'a> {
     }
 
     #[inline(always)]
-    fn add_group<Q: Quantized, L: Lanes>(
+    fn add_group<Q: Quantized, L: Lanes, const LONE: bool>(
         self,
         (part, group): (usize, usize),
-        scales: Scales<L>,
-        rows: &[Row<'_, Block>],
+        (entries, scales): (&Entries<Q, L>, Scales<L>),
+        rows: &[Row<'a, Block>],
         sums: &mut [L::Floats],
     ) {
         let step_bytes = const { group_bytes(Q::TYPE) * L::COUNT / TILE_ROWS };
-        prefetch(self.ahead.as_ptr().wrapping_add((part * self.groups + group) * step_bytes), step_bytes);
+        self.ahead.prefetch(part * self.groups + group, step_bytes);
         let (blocks, index) = self.blocks::<Q, L>(part, group);
-        let mut w = [L::splat(0); GROUP_VALUES / 4];
-        for (word, w) in w.iter_mut().enumerate() {
-            *w = Q::weights(blocks, index, word);
+        let mut unpacker = entries.unpacker(blocks, index);
+        // SAFETY: the row is a token's, and a segment lies within it.
+        let block_of = |row: &Row<'a, Block>| unsafe { row.get(self.first_group + group) };
+        if LONE {
+            // Each word is used as soon as it is made, so look-ups and arithmetic overlap. Q4_K's odd groups are high
+            // nibbles, which may stay where they are.
+            let raised_bits =
+                if L::DOTS_WHOLE_BYTES && matches!(Q::TYPE, TensorType::Q4K) { group % 2 * 4 } else { 0 };
+            sums[0] = add_product::<Q, L>(
+                sums[0],
+                (scales, raised_bits),
+                block_of(&rows[0]),
+                #[inline(always)]
+                |word| {
+                    let four = unpacker.word(word);
+                    Four { bytes: four.bytes << raised_bits, ..four }
+                },
+            );
+            return;
         }
+        let w = each_of_eight!(|word| unpacker.word(word).coded(Q::CODING));
         for (row, sum) in rows.iter().zip(sums) {
-            // SAFETY: the row is a token's, and a segment lies within it.
-            *sum = add_product::<Q, L>(*sum, &w, scales, unsafe { row.get(self.first_group + group) });
+            *sum = add_product::<Q, L>(
+                *sum,
+                (scales, 0),
+                block_of(row),
+                #[inline(always)]
+                |word| Four { bytes: w[word], signs: None },
+            );
         }
     }
 }
 
 #[inline(always)]
+fn words_of(block: &Block) -> &[u32] {
+    &bytemuck::cast_ref::<Block, [u32; 12]>(block)[..8]
+}
+
+#[inline(always)]
+fn half_dot<Q: Quantized, L: Lanes>(
+    half: usize,
+    word: &mut impl FnMut(usize) -> Four<L>,
+    block: &Block,
+) -> L {
+    L::dot(
+        #[inline(always)]
+        |index| word(4 * half + index),
+        Q::CODING,
+        &words_of(block)[4 * half..][..4],
+        block.sums[half],
+    )
+}
+
+/// The words are shifted up by `raised_bits`.
+#[inline(always)]
 fn add_product<Q: Quantized, L: Lanes>(
     sum: L::Floats,
-    w: &[L; 8],
-    scales: Scales<L>,
+    (scales, raised_bits): (Scales<L>, usize),
     block: &Block,
+    mut word: impl FnMut(usize) -> Four<L>,
 ) -> L::Floats {
-    let q = &bytemuck::cast_ref::<Block, [u32; 12]>(block)[..8];
     let dot = match scales.halves {
-        None => L::dot(w, Q::CODING, q, block.sums[0] + block.sums[1]),
-        Some([first, second]) => {
-            first * L::dot(&w[..4], Q::CODING, &q[..4], block.sums[0])
-                + second * L::dot(&w[4..], Q::CODING, &q[4..], block.sums[1])
+        None => {
+            L::dot(word, Q::CODING, words_of(block), block.sums[0] + block.sums[1]).shift_signed(raised_bits)
+        }
+        Some(halves) => {
+            halves[0] * half_dot::<Q, L>(0, &mut word, block)
+                + halves[1] * half_dot::<Q, L>(1, &mut word, block)
         }
     };
     let sum = (scales.scale * L::Floats::splat(block.scale)).mul_add(dot.to_floats(), sum);

@@ -18,7 +18,7 @@ use nix::sched::{CpuSet, sched_setaffinity};
 use nix::unistd::Pid;
 
 pub(crate) use self::seat::{Claim, Padded, Phase, Scratch, Seat};
-use self::seat::{State, Task};
+use self::seat::{Desk, State, Task};
 
 /// The threads that a pool may use.
 #[derive(Clone, Debug, Default)]
@@ -80,27 +80,35 @@ impl Pool {
         self.run(count, &|index, _| task(index));
     }
 
-    /// Deals the tasks out in turn, so they start in about ascending order.
     pub(crate) fn run(&mut self, count: usize, task: &(dyn Fn(usize, &mut Scratch) + Sync)) {
+        self.deal(count, &|index, seat| task(index, &mut seat.scratch));
+    }
+
+    /// Deals the tasks out in turn, so they start in about ascending order.
+    pub(crate) fn deal(&mut self, count: usize, task: &(dyn Fn(usize, &mut Seat) + Sync)) {
         let threads = self.threads();
         if count < 2 || threads == 1 {
-            return (0..count).for_each(|index| task(index, &mut self.caller.scratch));
+            self.caller.begin_job();
+            return (0..count).for_each(|index| task(index, &mut self.caller));
         }
         self.run_shares(&|share| [(count + threads - 1 - share) / threads, 0], &|claim, seat| {
-            task(claim.index * threads + claim.share, &mut seat.scratch);
+            task(claim.index * threads + claim.share, seat);
         });
     }
 
     /// `counts` gives each share's number of tasks in each [`Phase`].
     pub(crate) fn run_shares(&mut self, counts: &dyn Fn(usize) -> [usize; 2], task: &Task<'_>) {
         let state = &*self.state;
-        for (share, desk) in state.desks.iter().enumerate().rev() {
+        state.desks.iter().for_each(Desk::reach_for);
+        for (share, desk) in state.desks.iter().enumerate() {
             let counts = counts(share);
             self.offered += counts[0] + counts[1];
             // SAFETY: we return only when every task has been counted as finished.
             unsafe { desk.offer(counts, &task) };
         }
-        // With the fence in `Seat::serve`: either a thread on its way to sleep sees its share, or we see its flag.
+        // Pairs with the Acquire in `Seat::news`.
+        state.jobs.0.fetch_add(1, Ordering::Release);
+        // With the fence in `Seat::serve`: either a thread on its way to sleep sees the job, or we see its flag.
         fence(Ordering::SeqCst);
         if state.has_sleepers.load(Ordering::Relaxed) && state.has_sleepers.swap(false, Ordering::SeqCst) {
             self.workers.iter().for_each(|worker| worker.thread().unpark());

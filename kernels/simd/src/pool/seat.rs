@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::ptr::{slice_from_raw_parts, with_exposed_provenance};
+
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize, Ordering, fence};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
@@ -10,7 +10,8 @@ use std::time::{Duration, Instant};
 use bytemuck::{Pod, Zeroable};
 
 use super::warming::{Hint, Warming};
-use crate::prefetch::touch_mapped;
+use crate::ahead::{Ahead, Cursor, Pieces};
+use crate::prefetch::prefetch_to_write;
 
 /// A thread stands idle this long before it takes another's tasks, whose weights may be in that one's cache.
 const GRACE: Duration = Duration::from_micros(3);
@@ -79,6 +80,10 @@ fn unclaimed(tickets: u64) -> Option<usize> {
 }
 
 impl Desk {
+    pub fn reach_for(&self) {
+        prefetch_to_write(&self.tickets);
+    }
+
     /// # Safety
     /// The last job has ended, and the reference to `task` lives until this one has.
     pub unsafe fn offer(&self, counts: [usize; 2], task: &&Task<'_>) {
@@ -89,18 +94,17 @@ impl Desk {
         }
     }
 
-    fn has_tasks(&self, phase: Phase) -> bool {
-        unclaimed(self.tickets[phase as usize].load(Ordering::Relaxed)).is_some()
-    }
-
     fn claim(&self, phase: Phase) -> Option<usize> {
-        self.has_tasks(phase)
-            .then(|| unclaimed(self.tickets[phase as usize].fetch_add(1, Ordering::Acquire)))?
+        let tickets = &self.tickets[phase as usize];
+        unclaimed(tickets.load(Ordering::Relaxed))?;
+        unclaimed(tickets.fetch_add(1, Ordering::Acquire))
     }
 }
 
 #[derive(Default)]
 pub(super) struct State {
+    /// Counts them. Idle threads watch this word alone: a desk that is watched takes long to write to.
+    pub jobs: Padded<AtomicUsize>,
     pub desks: Vec<Desk>,
     pub scarce: bool,
     /// The addresses that warming may read.
@@ -126,19 +130,31 @@ pub(crate) struct Seat {
     state: Arc<State>,
     index: usize,
     finished: usize,
+    seen_jobs: usize,
     warming: Warming,
+    cursor: Cursor,
 }
 
 impl Seat {
     pub(super) fn new(state: &Arc<State>, index: usize) -> Self {
         let (scratch, state) = (bytemuck::zeroed_box(), Arc::clone(state));
-        Self { scratch, state, index, finished: 0, warming: Warming::default() }
+        Self {
+            scratch,
+            state,
+            index,
+            finished: 0,
+            seen_jobs: 0,
+            warming: Warming::default(),
+            cursor: Cursor::default(),
+        }
     }
 
     pub(super) fn serve(&mut self) {
         let (mut idle_since, mut may_find_more) = (Instant::now(), false);
         while !self.state.closing.load(Ordering::Relaxed) {
-            if self.has_own_tasks() {
+            if let Some(jobs) = self.news() {
+                self.seen_jobs = jobs;
+                self.state.desks[self.index].reach_for();
                 self.work_own_share();
                 (idle_since, may_find_more) = (Instant::now(), true);
             } else if self.warm_a_little() {
@@ -148,7 +164,7 @@ impl Seat {
             } else if self.pause(idle_since) > self.pace().sleep_after {
                 self.state.has_sleepers.store(true, Ordering::SeqCst);
                 fence(Ordering::SeqCst);
-                if !self.has_own_tasks() {
+                if self.news().is_none() {
                     std::thread::park();
                 }
                 (idle_since, may_find_more) = (Instant::now(), true);
@@ -156,8 +172,18 @@ impl Seat {
         }
     }
 
-    pub(super) fn work_own_share(&mut self) {
+    /// For a task that reads some of its share's `pieces`.
+    pub fn reading<'a>(&'a mut self, pieces: Pieces<'a>) -> (&'a mut Scratch, Ahead<'a>) {
+        (&mut self.scratch, Ahead { cursor: &mut self.cursor, pieces, warmed: self.warming.warmed() })
+    }
+
+    pub(super) fn begin_job(&mut self) {
         self.warming.stop(&self.state.desks[self.index].hint.0);
+        self.cursor = Cursor::default();
+    }
+
+    pub(super) fn work_own_share(&mut self) {
+        self.begin_job();
         for phase in PHASES {
             while self.run_one(self.index, phase) {}
         }
@@ -178,24 +204,26 @@ impl Seat {
 
     pub(super) fn warm_a_little(&mut self) -> bool {
         let Some(store) = self.state.store.get() else { return false };
-        let Some(step) = self.warming.next_step(&self.state.desks[self.index].hint.0) else { return false };
-        let [start, end] = [step.start, step.end].map(|offset| store.start + offset.min(store.len()));
-        // SAFETY: the range was cut to the store, which is mapped by the promise made to `Pool::warm_from`.
-        unsafe {
-            touch_mapped(slice_from_raw_parts(with_exposed_provenance(start), end.saturating_sub(start)))
+        let Some(step) = self.warming.next_step(&self.state.desks[self.index].hint.0, store) else {
+            return false;
         };
+        // SAFETY: the step is within the store, which is mapped by the promise made to `Pool::warm_from`.
+        unsafe { step.touch() };
         true
     }
 
-    fn has_own_tasks(&self) -> bool {
-        PHASES.into_iter().any(|phase| self.state.desks[self.index].has_tasks(phase))
+    /// The number of jobs, if one has come since this thread last looked at its share.
+    fn news(&self) -> Option<usize> {
+        Some(self.state.jobs.0.load(Ordering::Acquire)).filter(|&jobs| jobs != self.seen_jobs)
     }
 
     fn take_another(&mut self, last: Phase) -> bool {
         let (own, threads) = (self.index, self.state.desks.len());
+        let own_cursor = std::mem::take(&mut self.cursor);
         let shares = || (own..threads).chain(0..own);
         let found =
             PHASES[..=last as usize].iter().any(|&phase| shares().any(|share| self.run_one(share, phase)));
+        self.cursor = own_cursor;
         if found {
             self.count_finished();
         }
@@ -225,11 +253,13 @@ impl Seat {
     /// Returns how long the wait has lasted.
     fn pause(&self, since: Instant) -> Duration {
         let waited = since.elapsed();
-        if waited < self.pace().yield_after {
-            std::hint::spin_loop()
-        } else {
+        if waited >= self.pace().yield_after {
             std::thread::yield_now()
         }
+        // Between pauses, a waiting thread takes half of the core from its sibling. The longer it has waited, the less
+        // a moment more matters.
+        let pauses = if self.state.scarce { 1 } else { (2 + waited.as_nanos() / 4096).min(32) };
+        (0..pauses).for_each(|_| std::hint::spin_loop());
         waited
     }
 }

@@ -3,14 +3,16 @@
 use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
+use crate::ahead::{Step, TOUCH_BYTES, Walk};
+
+/// Nothing waits for the end of a window here, so it can be larger than while computing.
+const STREAMS: usize = 8;
+
 const MOST_BLOBS: usize = 8;
 const PARTS: usize = 3;
 
 /// More would push the first blobs out of a second-level cache again.
 const MOST_BYTES: usize = 1 << 20;
-
-/// Between two looks for work: about a third of a microsecond of one core's reading.
-const STEP_BYTES: usize = 2048;
 
 /// It may change while it is read. A mixture of two hints only warms the wrong bytes.
 #[derive(Default)]
@@ -44,29 +46,46 @@ pub(super) struct Warming {
     version: usize,
     /// Numbered through all blobs.
     parts_left: Range<usize>,
-    done_bytes: usize,
+    walk: Walk<STREAMS>,
+    /// The addresses that it has read of each part so far.
+    warmed: Vec<Range<usize>>,
+    is_stopped: bool,
 }
 
 impl Warming {
+    /// At the start of a job. What was warmed counts for this one alone.
     pub fn stop(&mut self, hint: &Hint) {
-        *self = Self { version: hint.version.load(Ordering::Relaxed), ..Self::default() };
+        if std::mem::replace(&mut self.is_stopped, true) {
+            self.warmed.clear();
+        }
+        self.version = hint.version.load(Ordering::Relaxed);
     }
 
-    /// The next few offsets in the store.
-    pub fn next_step(&mut self, hint: &Hint) -> Option<Range<usize>> {
+    pub fn warmed(&self) -> &[Range<usize>] {
+        &self.warmed
+    }
+
+    /// The next few of the `store`'s addresses.
+    pub fn next_step(&mut self, hint: &Hint, store: &Range<usize>) -> Option<Step<STREAMS>> {
         let version = hint.version.load(Ordering::Acquire);
         if version != self.version {
-            *self =
-                Self { version, parts_left: 0..hint.count.load(Ordering::Relaxed) * PARTS, done_bytes: 0 };
+            self.warmed.clear();
+            (self.version, self.walk, self.is_stopped) = (version, Walk::default(), false);
+            self.parts_left = 0..hint.count.load(Ordering::Relaxed) * PARTS;
         }
-        let part = self.parts_left.clone().next()?;
-        let [start, length] = hint.parts[part % PARTS].each_ref().map(|word| word.load(Ordering::Relaxed));
-        let start = hint.blobs[part / PARTS].load(Ordering::Relaxed) + start;
-        let step = start + self.done_bytes..start + length.min(self.done_bytes + STEP_BYTES);
-        self.done_bytes += STEP_BYTES;
-        if self.done_bytes >= length {
-            (self.parts_left.start, self.done_bytes) = (part + 1, 0);
+        while !self.is_stopped {
+            if let (Some(step), Some(warmed)) = (self.walk.step(TOUCH_BYTES), self.warmed.last_mut()) {
+                warmed.end = self.walk.passed();
+                return Some(step);
+            }
+            let part = self.parts_left.next()?;
+            let [start, length] =
+                hint.parts[part % PARTS].each_ref().map(|word| word.load(Ordering::Relaxed));
+            let start = hint.blobs[part / PARTS].load(Ordering::Relaxed) + start;
+            let [start, end] = [start, start + length].map(|offset| store.start + offset.min(store.len()));
+            self.walk = Walk::new(start..end);
+            self.warmed.push(start..start);
         }
-        Some(step)
+        None
     }
 }

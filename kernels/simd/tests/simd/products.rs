@@ -59,7 +59,10 @@ pub fn extreme_values_do_not_saturate(level: Level) {
             }
         }
         let x = [[1.0; 256], [-1.0; 256], [0.0; 256], [1e-39; 256]];
-        check(&mut [kernels(level, 1)], &[(shape, &weights)], x.as_flattened());
+        // A lone token has kernels of its own.
+        for x in [x.as_flattened(), &x[0], &x[1]] {
+            check(&mut [kernels(level, 1)], &[(shape, &weights)], x);
+        }
     }
 }
 
@@ -107,7 +110,7 @@ fn warming_stays_in_the_store_and_ends_by_itself_or_with_the_next_job() {
     unsafe { kernels.pool().warm_from(&store[..]) };
     kernels.expect_experts(&layout, [0, 1 << 46].into_iter());
     let steps = (0..).take_while(|_| kernels.pool().warm_a_little()).count();
-    assert_eq!(steps, 2 * layout.bytes / 2048);
+    assert_eq!(steps, store.len() / 2048);
 
     kernels.expect_experts(&layout, [0].into_iter());
     assert!(kernels.pool().warm_a_little());

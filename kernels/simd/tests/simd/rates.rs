@@ -1,13 +1,11 @@
 //! Benchmarks, which print tables:
 //! `cargo test --release -p terrace-simd -- --ignored --nocapture --test-threads 1 rates::`.
 
-use std::arch::x86_64::{_MM_HINT_T0, _MM_HINT_T1, _mm_prefetch};
-use std::hint::black_box;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use terrace_scalar::TensorType;
-use terrace_simd::measure::{Load, expert_rate_under, ram_read_rate};
-use terrace_simd::{Level, Pool, Threads};
+use terrace_simd::measure::{Load, expert_rate, ram_read_rates};
+use terrace_simd::{Level, Threads};
 
 /// Pinned. On a large machine, two cores are left to the other processes, as in the service.
 fn threads() -> Threads {
@@ -20,27 +18,31 @@ fn threads() -> Threads {
 fn rates(load: Load, level: Level) -> (f64, f64) {
     let threads = threads();
     // On a thread of its own, since the measurement pins it.
-    let rate =
-        std::thread::spawn(move || expert_rate_under(load, level, &threads)).join().unwrap().unwrap() / 1e9;
+    let rate = std::thread::spawn(move || expert_rate(load, level, &threads)).join().unwrap().unwrap() / 1e9;
     assert!(rate.is_normal());
-    (rate, rate * (load.tokens * load.ty.block_values()) as f64 / load.ty.block_bytes() as f64)
+    (rate, products(load, rate))
+}
+
+fn products(load: Load, bytes: f64) -> f64 {
+    bytes * (load.tokens * load.ty.block_values()) as f64 / load.ty.block_bytes() as f64
 }
 
 #[test]
 #[ignore = "a benchmark"]
 fn misses_with_and_without_notice() {
+    let [one, eight] = ram_read_rates(threads().count).unwrap().map(|rate| rate / 1e9);
     println!(
-        "\n{} threads read RAM at {:.1} GB/s",
-        threads().count,
-        ram_read_rate(threads().count).unwrap() / 1e9
+        "\n{} threads read RAM at {one:.1} GB/s in one stream each, and {eight:.1} in eight",
+        threads().count
     );
-    println!("µs an order: with 0, 20, 35 and 300 µs of notice; the same order again");
-    for experts in [1, 2, 4] {
+    println!("an order from cold RAM; then µs with 30 and 300 µs of notice, and for the same order again");
+    for experts in [1, 2, 4, 8] {
         let micros = |load: Load| (experts * load.layout().bytes) as f64 / rates(load, Level::best()).0 / 1e3;
         let load = Load { experts, ..Load::ONE_MISS };
-        let noticed =
-            [0, 20, 35, 300].map(|notice| micros(Load { notice: Duration::from_micros(notice), ..load }));
-        println!("{experts} x Q4_K: {noticed:5.1?} {:5.1}", micros(Load { repeats: true, ..load }));
+        let cold = rates(load, Level::best()).0;
+        let noticed = [30, 300].map(|notice| micros(Load { notice: Duration::from_micros(notice), ..load }));
+        let again = micros(Load { repeats: true, ..load });
+        println!("{experts} x Q4_K: {cold:5.1} GB/s; {noticed:5.1?} {again:5.1}");
     }
 }
 
@@ -67,46 +69,18 @@ fn every_type() {
     }
 }
 
-/// Loads from each line, in `streams` interleaved runs.
-fn touch<const HINT: i32>(bytes: &[u8], streams: usize, ahead_bytes: usize) {
-    let (run_bytes, mut sum) = (bytes.len() / streams, 0);
-    for at in (0..run_bytes).step_by(64) {
-        for stream in 0..streams {
-            let byte = &bytes[stream * run_bytes + at];
-            if at + ahead_bytes < run_bytes && ahead_bytes > 0 {
-                // SAFETY: a prefetch never faults.
-                unsafe { _mm_prefetch::<HINT>(std::ptr::from_ref(byte).wrapping_add(ahead_bytes).cast()) };
-            }
-            sum ^= byte;
-        }
-    }
-    black_box(sum);
-}
-
+/// `tests/bench/peer_kernels.c` times llama.cpp's in the same way.
 #[test]
 #[ignore = "a benchmark"]
-fn ways_to_read_an_experts_bytes() {
-    const SHARE_BYTES: usize = 192 << 10;
-    let mut pool = Pool::new(&threads()).unwrap();
-    let mut region = memmap2::MmapMut::map_anon(1 << 30).unwrap();
-    region.advise(memmap2::Advice::HugePage).unwrap();
-    region.fill(1);
-    pool.pin_caller();
-    let mut rate = |touch: fn(&[u8], usize, usize), streams, ahead_bytes| {
-        let (began, threads) = (Instant::now(), pool.threads());
-        for round in region.chunks_exact(threads * SHARE_BYTES) {
-            pool.for_each(threads, |share| {
-                touch(&round[share * SHARE_BYTES..][..SHARE_BYTES], streams, ahead_bytes)
-            });
-        }
-        region.len() as f64 / began.elapsed().as_secs_f64() / 1e9
-    };
-    println!("\nGB/s with no prefetch; T0, then T1, 1, 2, 4 and 8 KiB ahead");
-    for streams in [1, 2, 4, 8] {
-        let none = rate(touch::<_MM_HINT_T0>, streams, 0);
-        let [t0, t1] = [touch::<_MM_HINT_T0>, touch::<_MM_HINT_T1>]
-            .map(|touch| [1, 2, 4, 8].map(|kib| rate(touch, streams, kib << 10)));
-        assert!(none.is_normal());
-        println!("{streams} streams: {none:5.1} {t0:5.1?} {t1:5.1?}");
+fn codebook_types() {
+    use TensorType::*;
+    println!("\nGMAC/s of one thread, for one token and an expert that stays in the caches");
+    for ty in [IQ2XXS, IQ2XS, IQ2S, IQ3XXS, IQ3S] {
+        let load = Load { ty, repeats: true, ..Load::ONE_MISS };
+        let levels = [Level::Avx2, Level::Avx512].into_iter().filter(|level| level.is_supported());
+        let rate = |level| expert_rate(load, level, &Threads::unpinned(1)).unwrap() / 1e9;
+        let rates: Vec<_> =
+            levels.map(|level| format!("{level} {:5.1}", products(load, rate(level)))).collect();
+        println!("{ty:>8}: {}", rates.join(", "));
     }
 }

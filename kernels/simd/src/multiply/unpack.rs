@@ -1,0 +1,72 @@
+//! Turns a group's bytes into words of integer weights, through the type's grid if it has one.
+
+use std::marker::PhantomData;
+
+use super::SEGMENT_GROUPS;
+use crate::decode::{Blocks, Quantized};
+use crate::lanes::{Four, Lanes, Signs};
+
+/// The grid's entries that a segment needs. They are all stored before the first is read back, so that no look-up
+/// waits for its index.
+pub(super) struct Entries<Q, L>([[L; 8]; SEGMENT_GROUPS], PhantomData<Q>);
+
+impl<Q: Quantized, L: Lanes> Entries<Q, L> {
+    #[inline(always)]
+    pub fn new() -> Self {
+        Self([[L::splat(0); 8]; SEGMENT_GROUPS], PhantomData)
+    }
+
+    /// A block with a grid is a whole segment.
+    #[inline(always)]
+    pub fn note(&mut self, blocks: Blocks<L>) {
+        let last = L::splat((Q::GRID.len() * Q::LOOK_UPS / 8).saturating_sub(1) as u32);
+        for (group, entries) in self.0.iter_mut().enumerate() {
+            for (look_up, entry) in entries[..Q::LOOK_UPS].iter_mut().enumerate() {
+                *entry = Q::entry(blocks, group, look_up) & last;
+            }
+        }
+    }
+
+    #[inline(always)]
+    pub fn unpacker<'a>(&'a self, blocks: Blocks<'a, L>, group: usize) -> Unpacker<'a, Q, L> {
+        Unpacker { blocks, group, entries: self, found: [L::splat(0); 2] }
+    }
+
+    /// An even word of a group, and the next.
+    #[inline(always)]
+    fn look_up(&self, group: usize, word: usize) -> [L; 2] {
+        let entries = &self.0[group];
+        // SAFETY: `note` keeps the entries within the grid, which a type with look-ups has.
+        unsafe {
+            match Q::LOOK_UPS {
+                8 => [entries[word].gather(Q::GRID), entries[word + 1].gather(Q::GRID)],
+                4 => entries[word / 2].gather_pairs(Q::GRID.as_chunks().0),
+                _ => [L::splat(0); 2],
+            }
+        }
+    }
+}
+
+/// Gives a group's words, which must be asked for in order.
+pub(super) struct Unpacker<'a, Q, L> {
+    blocks: Blocks<'a, L>,
+    group: usize,
+    entries: &'a Entries<Q, L>,
+    found: [L; 2],
+}
+
+impl<Q: Quantized, L: Lanes> Unpacker<'_, Q, L> {
+    #[inline(always)]
+    pub fn word(&mut self, word: usize) -> Four<L> {
+        if word.is_multiple_of(2) {
+            self.found = self.entries.look_up(self.group, word);
+        }
+        Four {
+            bytes: Q::weights(self.blocks, self.group, word, self.found[word % 2]),
+            signs: Q::signs(self.blocks, self.group).map(
+                #[inline(always)]
+                |signs| Signs::of_word(signs, word),
+            ),
+        }
+    }
+}
