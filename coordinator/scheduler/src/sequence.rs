@@ -9,7 +9,7 @@ use crate::blame::Strikes;
 use crate::pages::Lease;
 use crate::parking::Ticket;
 use crate::pipeline::{Opening, Part};
-use crate::sampler::{Sampler, Scratch};
+use crate::sampler::{Sampler, Scratch, logprobs};
 use crate::states::{Slot, States, Trail};
 use crate::{Prediction, RequestId};
 
@@ -205,7 +205,7 @@ impl Sequence {
         }
         self.next_row += 1;
         let id = self.tokens[self.next_row];
-        Ok(match self.logprobs.map(|alternatives| scratch.logprobs(logits(), id, alternatives)) {
+        Ok(match self.logprobs.map(|alternatives| logprobs(logits(), id, alternatives)) {
             Some(logprobs) if is_prompt => Output::PromptLogprobs(logprobs),
             logprobs => Output::Token { id, logprobs },
         })

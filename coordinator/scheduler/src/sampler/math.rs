@@ -67,35 +67,53 @@ pub(super) fn ln(x: f64) -> f64 {
     exponent as f64 * std::f64::consts::LN_2 + 2.0 * z * series
 }
 
-/// The `count` largest scores with their indices, best first; ties go to the lower index.
-pub(super) fn best(scores: &[f32], count: usize) -> Vec<(u32, f32)> {
-    let mut maxima = vec![0.0; scores.len().div_ceil(BLOCK)];
-    vectorized(
-        #[inline(always)]
-        || {
-            for (maximum, block) in maxima.iter_mut().zip(scores.chunks(BLOCK)) {
-                *maximum = max(block);
-            }
-        },
-    );
-    // `count` blocks hold a score that reaches the floor, so no lower score is among the best.
-    let floor = match count.checked_sub(1).filter(|&rank| rank < maxima.len()) {
-        Some(rank) => *maxima.clone().select_nth_unstable_by(rank, |a, b| b.total_cmp(a)).1,
-        None => f32::NEG_INFINITY,
-    };
-    let blocks = scores.chunks(BLOCK).enumerate().filter(|&(block, _)| maxima[block] >= floor);
-    let mut found: Vec<(u32, f32)> = blocks
-        .flat_map(|(block, scores)| ((block * BLOCK) as u32..).zip(scores.iter().copied()))
-        .filter(|&(_, score)| score >= floor && score > f32::NEG_INFINITY)
-        .collect();
-    // Adding zero makes -0 and +0 a tie.
-    let order = |a: &(u32, f32), b: &(u32, f32)| (b.1 + 0.0).total_cmp(&(a.1 + 0.0)).then(a.0.cmp(&b.0));
-    if found.len() > count {
-        found.select_nth_unstable_by(count, order);
-        found.truncate(count);
+/// Scores, and the largest of each block.
+pub(super) struct Row<'a> {
+    pub scores: &'a [f32],
+    pub maxima: Vec<f32>,
+}
+
+impl<'a> Row<'a> {
+    pub fn new(scores: &'a [f32]) -> Self {
+        // A card has just written them, so they come from memory, which serves several streams faster than one.
+        const STREAMS: usize = 8;
+        let mut maxima = vec![0.0; scores.len().div_ceil(BLOCK)];
+        let stride = maxima.len().div_ceil(STREAMS);
+        vectorized(
+            #[inline(always)]
+            || {
+                for first in 0..stride {
+                    for block in (first..maxima.len()).step_by(stride) {
+                        maxima[block] = max(&scores[block * BLOCK..scores.len().min((block + 1) * BLOCK)]);
+                    }
+                }
+            },
+        );
+        Self { scores, maxima }
     }
-    found.sort_unstable_by(order);
-    found
+
+    /// The `count` largest scores with their indices, best first; ties go to the lower index.
+    pub fn best(&self, count: usize) -> Vec<(u32, f32)> {
+        let Self { scores, maxima } = self;
+        // `count` blocks hold a score that reaches the floor, so no lower score is among the best.
+        let floor = match count.checked_sub(1).filter(|&rank| rank < maxima.len()) {
+            Some(rank) => *maxima.clone().select_nth_unstable_by(rank, |a, b| b.total_cmp(a)).1,
+            None => f32::NEG_INFINITY,
+        };
+        let blocks = scores.chunks(BLOCK).enumerate().filter(|&(block, _)| maxima[block] >= floor);
+        let mut found: Vec<(u32, f32)> = blocks
+            .flat_map(|(block, scores)| ((block * BLOCK) as u32..).zip(scores.iter().copied()))
+            .filter(|&(_, score)| score >= floor && score > f32::NEG_INFINITY)
+            .collect();
+        // Adding zero makes -0 and +0 a tie.
+        let order = |a: &(u32, f32), b: &(u32, f32)| (b.1 + 0.0).total_cmp(&(a.1 + 0.0)).then(a.0.cmp(&b.0));
+        if found.len() > count {
+            found.select_nth_unstable_by(count, order);
+            found.truncate(count);
+        }
+        found.sort_unstable_by(order);
+        found
+    }
 }
 
 /// A number in [0, 1) that is a function of its key alone: SplitMix64's finaliser, once for each word.

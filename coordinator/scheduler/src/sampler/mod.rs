@@ -7,6 +7,7 @@ mod weights;
 
 use std::collections::BTreeMap;
 
+use math::Row;
 use terrace_engine::{Constraint, Error, Logprobs, Sampling};
 use weights::Weights;
 
@@ -14,20 +15,18 @@ use weights::Weights;
 #[derive(Default)]
 pub(crate) struct Scratch {
     scores: Vec<f32>,
-    weights: Weights,
 }
 
-impl Scratch {
-    /// The log-softmax of `chosen`, and of the `alternatives` best tokens. The logits are finite.
-    pub fn logprobs(&mut self, logits: &[f32], chosen: u32, alternatives: usize) -> Logprobs {
-        let best = math::best(logits, alternatives.max(1));
-        let max = best[0].1;
-        let ln_total = math::ln(self.weights.fill(logits, max, 1.0));
-        let logprob = |logit: f32| (f64::from(logit) - f64::from(max) - ln_total) as f32;
-        Logprobs {
-            chosen: logprob(logits[chosen as usize]),
-            top: best.iter().take(alternatives).map(|&(id, logit)| (id, logprob(logit))).collect(),
-        }
+/// The log-softmax of `chosen`, and of the `alternatives` best tokens. The logits are finite.
+pub(crate) fn logprobs(logits: &[f32], chosen: u32, alternatives: usize) -> Logprobs {
+    let row = Row::new(logits);
+    let best = row.best(alternatives.max(1));
+    let max = best[0].1;
+    let ln_total = math::ln(Weights::new(&row, max, 1.0).total());
+    let logprob = |logit: f32| (f64::from(logit) - f64::from(max) - ln_total) as f32;
+    Logprobs {
+        chosen: logprob(logits[chosen as usize]),
+        top: best.iter().take(alternatives).map(|&(id, logit)| (id, logprob(logit))).collect(),
     }
 }
 
@@ -61,7 +60,7 @@ impl Sampler {
             logits
         };
         let token = self
-            .choose(scores, position, &mut scratch.weights)
+            .choose(scores, position)
             .ok_or_else(|| Error::Faulted(format!("the grammar allows no token at position {position}")))?;
         if let Some(seen) = &mut self.seen {
             *seen.entry(token).or_default() += 1;
@@ -96,21 +95,21 @@ impl Sampler {
     }
 
     /// Temperature, then top-k, top-p and min-p. `None` if every token is masked.
-    fn choose(&self, scores: &[f32], position: usize, weights: &mut Weights) -> Option<u32> {
+    fn choose(&self, scores: &[f32], position: usize) -> Option<u32> {
         let Sampling { temperature, top_k, top_p, min_p, seed, .. } = self.sampling;
         let cuts = !self.is_greedy() && (1..scores.len()).contains(&top_k);
-        let best = math::best(scores, if cuts { top_k } else { 1 });
+        let row = Row::new(scores);
+        let best = row.best(if cuts { top_k } else { 1 });
         let &(first, max) = best.first()?;
         if self.is_greedy() {
             return Some(first);
         }
         let (ids, kept): (Vec<u32>, Vec<f32>) = best.into_iter().unzip();
-        let total = weights.fill(if cuts { &kept } else { scores }, max, temperature);
-        if min_p > 0.0 {
-            weights.keep_better_than(min_p, usize::MAX);
-        }
-        let mass = (top_p < 1.0).then_some(total * f64::from(top_p));
-        let index = weights.draw(mass, |attempt| math::uniform([seed, position as u64, attempt]));
+        let (row, mut attempts) = (if cuts { Row::new(&kept) } else { row }, 0);
+        let index = Weights::new(&row, max, temperature).draw(min_p, top_p, || {
+            attempts += 1;
+            math::uniform([seed, position as u64, attempts - 1])
+        });
         Some(if cuts { ids[index] } else { index as u32 })
     }
 }

@@ -64,6 +64,45 @@ fn draws_follow_the_distribution_that_sorting_gives() {
     }
 }
 
+/// The draws that fall in the tail, which is light enough to be bounded, when each takes the last `share` of the whole.
+fn tail_draws(top_p: f32, share: f64) -> Vec<usize> {
+    // The best token, then a block that is half full, and one that is full.
+    let weight = |id: usize| {
+        if id == 0 {
+            1.0
+        } else if (128..192).contains(&id) || id >= 256 {
+            5e-7_f32
+        } else {
+            0.0
+        }
+    };
+    let scores: Vec<_> = (0..384).map(|id| weight(id).ln()).collect();
+    let row = Row::new(&scores);
+    let draw = |key| {
+        let mut attempts = 0;
+        Weights::new(&row, 0.0, 1.0).draw(0.0, top_p, || {
+            attempts += 1;
+            if attempts == 1 { 1.0 - share * math::uniform([key, 0, 0]) } else { 0.0 }
+        })
+    };
+    (0..40_000).map(draw).filter(|&id| id > 0).collect()
+}
+
+#[test]
+fn a_light_block_is_drawn_by_its_weight_and_not_by_its_bound() {
+    let ids = tail_draws(1.0, 400.0 * 5e-7);
+    let [half, empty, full] =
+        [128..192, 192..256, 256..384].map(|range| ids.iter().filter(|&id| range.contains(id)).count());
+    assert!(half.abs_diff(6400) < 400 && empty == 0 && full.abs_diff(12_800) < 500, "{half} {empty} {full}");
+}
+
+#[test]
+fn a_nucleus_can_end_among_light_blocks() {
+    // The better tokens fall short of it up to the 101st of the tail.
+    let top_p = (1.0 + 100.5 * 5e-7) / (1.0 + 192.0 * 5e-7);
+    assert_eq!(tail_draws(top_p as f32, 400.0 * 5e-7).into_iter().max(), Some(256 + 100 - 64));
+}
+
 #[test]
 fn a_draw_depends_on_the_seed_and_the_position_alone() {
     let logits = row(1000, 2.0);
@@ -79,7 +118,7 @@ fn logprobs_agree_with_f64_and_ties_go_to_the_lower_id() {
     for vocab in [3, 129, 152_003] {
         let logits: Vec<f32> = row(vocab, 120.0).iter().map(|logit| logit.round() / 4.0).collect();
         let ln_total = logits.iter().map(|&logit| f64::from(logit).exp()).sum::<f64>().ln();
-        let logprobs = Scratch::default().logprobs(&logits, 1, 20);
+        let logprobs = logprobs(&logits, 1, 20);
         let ids: Vec<_> = logprobs.top.iter().map(|&(id, _)| id as usize).collect();
         assert_eq!(ids, ranked(&logits)[..vocab.min(20)]);
         for (id, logprob) in logprobs.top.into_iter().chain([(1, logprobs.chosen)]) {
@@ -99,7 +138,7 @@ fn exp_is_accurate_and_vectors_give_the_scalar_bits() {
         );
     }
     let total: f64 = scalar.chunks(math::BLOCK).map(|block| f64::from(math::sum(block))).sum();
-    assert_eq!(Weights::default().fill(&scores, 0.0, 1.0), total);
+    assert_eq!(Weights::new(&Row::new(&scores), 0.0, 1.0).total(), total);
     assert_eq!([0.0, -1e30, f32::NEG_INFINITY].map(math::exp), [1.0, 0.0, 0.0]);
 }
 
@@ -149,7 +188,9 @@ fn a_constraint_holds_until_it_allows_nothing() {
 #[test]
 #[ignore = "a benchmark: prints the time for a row"]
 fn time_a_row() {
-    let (logits, scratch) = (row(151_936, 20.0), &mut Scratch::default());
+    // As a model's: a few likely tokens, far above the rest.
+    let (mut logits, scratch) = (row(151_936, 8.0), &mut Scratch::default());
+    (0..50).for_each(|rank| logits[rank * 3001] = 20.0 - rank as f32 / 4.0);
     let time = |name: &str, work: &mut dyn FnMut(usize) -> u32| {
         let mut times: Vec<_> = (0..501)
             .map(|position| {
@@ -167,5 +208,5 @@ fn time_a_row() {
             sampler.sample(&logits, at, scratch).unwrap()
         });
     }
-    time("5 logprobs", &mut |_| scratch.logprobs(&logits, 0, 5).top[0].0);
+    time("5 logprobs", &mut |_| logprobs(&logits, 0, 5).top[0].0);
 }

@@ -1,85 +1,139 @@
 //! A distribution over a row, not normalised, and draws from its nucleus without sorting it.
+//!
+//! Most blocks of a row weigh next to nothing. A draw takes a bound for each of those, from its largest score, and
+//! works out only a block that it falls in. If it falls in the bound's excess, it is repeated, so it stays exact.
 
-use super::math::{BLOCK, exp, sum, vectorized};
+use super::math::{BLOCK, Row, exp, sum, vectorized};
 
-/// The buffers are kept from one row to the next.
-#[derive(Default)]
-pub(super) struct Weights {
-    /// The best token's is 1.
-    values: Vec<f32>,
-    block_sums: Vec<f32>,
+/// A block whose weights are all below this is bounded. The best token's weight is 1.
+const LIGHT: f32 = 1e-6;
+/// `exp` may fall by an ulp where it should rise.
+const MARGIN: f32 = 1.0001;
+
+/// Leaves out the weights below `weight`, and those equal to it from `index` on.
+#[derive(Clone, Copy)]
+struct Floor {
+    weight: f32,
+    index: usize,
 }
 
-impl Weights {
-    /// Takes the softmax's numerators for `scores`, whose largest is `max`, and returns their sum.
-    pub fn fill(&mut self, scores: &[f32], max: f32, temperature: f32) -> f64 {
-        let scale = temperature.recip().min(f32::MAX);
-        self.values.resize(scores.len(), 0.0);
-        self.block_sums.resize(scores.len().div_ceil(BLOCK), 0.0);
-        self.rewrite(
-            #[inline(always)]
-            |first, block| {
-                for (weight, score) in block.iter_mut().zip(&scores[first..]) {
-                    *weight = exp((score - max) * scale);
-                }
-            },
-        )
+const NO_FLOOR: Floor = Floor { weight: 0.0, index: usize::MAX };
+
+pub(super) struct Weights<'a> {
+    row: &'a Row<'a>,
+    max: f32,
+    scale: f32,
+}
+
+impl<'a> Weights<'a> {
+    /// The softmax's numerators for `row`, whose largest score is `max`.
+    pub fn new(row: &'a Row<'a>, max: f32, temperature: f32) -> Self {
+        Self { row, max, scale: temperature.recip().min(f32::MAX) }
     }
 
-    /// Keeps the weights above `floor`, and those equal to it before `index`. Returns their sum.
-    pub fn keep_better_than(&mut self, floor: f32, index: usize) -> f64 {
-        self.rewrite(
-            #[inline(always)]
-            |first, block| {
-                let (before, after) = block.split_at_mut(index.saturating_sub(first).min(block.len()));
-                before.iter_mut().for_each(|weight| *weight = if *weight >= floor { *weight } else { 0.0 });
-                after.iter_mut().for_each(|weight| *weight = if *weight > floor { *weight } else { 0.0 });
-            },
-        )
+    pub fn total(&self) -> f64 {
+        total(&self.masses(NO_FLOOR, 0.0))
     }
 
-    /// Draws from the fewest best tokens whose weights reach `mass`, or from all if that is `None`.
+    /// Draws from the weights that reach `min_p`, and that are among the fewest best with `top_p` of the total.
     ///
-    /// A token is in the nucleus if the better ones fall short of `mass`. One that is not rules out
+    /// A token is in that nucleus if the better ones fall short of it. One that is not rules out
     /// every worse one too, so each further attempt draws from about half the weight of the last.
-    pub fn draw(&mut self, mass: Option<f64>, uniform: impl Fn(u64) -> f64) -> usize {
-        let mut attempt = 0;
+    pub fn draw(&self, min_p: f32, top_p: f32, mut uniform: impl FnMut() -> f64) -> usize {
+        let mut floor = Floor { weight: min_p, ..NO_FLOOR };
+        let mut masses = self.masses(floor, LIGHT);
+        let mut nucleus = (top_p < 1.0).then(|| Nucleus::new(self, top_p));
         loop {
-            let index = self.pick(uniform(attempt));
-            let Some(mass) = mass else { return index };
-            let better = self.keep_better_than(self.values[index], index);
-            if better < mass || better == 0.0 {
-                return index;
+            let (block, offset) = locate(&masses, uniform() * total(&masses));
+            let weights = self.block(block, floor);
+            if offset >= f64::from(sum(&weights)) {
+                masses[block] = sum(&weights);
+                continue;
             }
-            attempt += 1;
+            let place = locate(&weights, offset).0;
+            floor = Floor { weight: weights[place], index: block * BLOCK + place };
+            let Some(nucleus) = &mut nucleus else { return floor.index };
+            masses = self.masses(floor, 0.0);
+            if nucleus.has_room_after(total(&masses)) {
+                return floor.index;
+            }
         }
     }
 
-    fn pick(&self, uniform: f64) -> usize {
-        let (block, rest) = locate(&self.block_sums, uniform * self.total());
-        let first = block * BLOCK;
-        first + locate(&self.values[first..self.values.len().min(first + BLOCK)], rest).0
+    /// Each block's weight above `floor`, or a bound on it if all its weights are below `light`.
+    fn masses(&self, floor: Floor, light: f32) -> Vec<f32> {
+        let mut masses = self.bounds();
+        for (block, mass) in masses.iter_mut().enumerate() {
+            *mass = match *mass {
+                bound if bound < floor.weight || bound == 0.0 => 0.0,
+                bound if bound < light => bound * BLOCK as f32,
+                _ => sum(&self.block(block, floor)),
+            };
+        }
+        masses
     }
 
-    fn total(&self) -> f64 {
-        self.block_sums.iter().map(|&sum| f64::from(sum)).sum()
+    /// On each block's weights.
+    fn bounds(&self) -> Vec<f32> {
+        let mut bounds = self.row.maxima.clone();
+        vectorized(
+            #[inline(always)]
+            || bounds.iter_mut().for_each(|bound| *bound = self.weight(*bound) * MARGIN),
+        );
+        bounds
     }
 
-    /// Passes each block, with the index of its first weight, through `change`.
-    fn rewrite(&mut self, change: impl Fn(usize, &mut [f32])) -> f64 {
+    /// Zeros stand for what `floor` leaves out, and fill up the last block.
+    fn block(&self, block: usize, floor: Floor) -> [f32; BLOCK] {
+        let (mut weights, ties) = ([0.0; BLOCK], floor.index.saturating_sub(block * BLOCK).min(BLOCK) as u32);
         vectorized(
             #[inline(always)]
             || {
-                for (at, (block, total)) in
-                    self.values.chunks_mut(BLOCK).zip(&mut self.block_sums).enumerate()
+                for (place, (weight, &score)) in
+                    weights.iter_mut().zip(&self.row.scores[block * BLOCK..]).enumerate()
                 {
-                    change(at * BLOCK, block);
-                    *total = sum(block);
+                    let value = self.weight(score);
+                    let is_kept = (value > floor.weight) | (value == floor.weight) & ((place as u32) < ties);
+                    *weight = if is_kept { value } else { 0.0 };
                 }
             },
         );
-        self.total()
+        weights
     }
+
+    #[inline(always)]
+    fn weight(&self, score: f32) -> f32 {
+        exp((score - self.max) * self.scale)
+    }
+}
+
+/// Knows the total weight between two bounds, and exactly only once they leave a question open.
+struct Nucleus<'a> {
+    weights: &'a Weights<'a>,
+    share: f64,
+    least: f64,
+    most: f64,
+}
+
+impl<'a> Nucleus<'a> {
+    fn new(weights: &'a Weights<'a>, top_p: f32) -> Self {
+        let masses = weights.masses(NO_FLOOR, LIGHT);
+        let heavy = masses.iter().zip(weights.bounds()).filter(|&(_, bound)| bound >= LIGHT);
+        let least = heavy.map(|(&mass, _)| f64::from(mass)).sum();
+        Self { weights, share: top_p.into(), least, most: total(&masses) }
+    }
+
+    fn has_room_after(&mut self, better: f64) -> bool {
+        if (self.share * self.least..self.share * self.most).contains(&better) {
+            self.least = self.weights.total();
+            self.most = self.least;
+        }
+        better < self.share * self.least || better == 0.0
+    }
+}
+
+fn total(masses: &[f32]) -> f64 {
+    masses.iter().map(|&mass| f64::from(mass)).sum()
 }
 
 /// The weight in which `offset` falls when they are laid end to end, and the offset within it. Rounding

@@ -5,7 +5,7 @@ use terrace_proto::PAGE_TOKENS;
 use terrace_proto::worker::{Berth, Park, Span};
 
 use crate::Settings;
-use crate::sampler::{Sampler, Scratch};
+use crate::sampler::{Sampler, Scratch, logprobs};
 
 pub const VOCAB: usize = 40;
 /// The model never chooses these two. After the first its logits are NaN; the second crashes a worker.
@@ -47,7 +47,7 @@ pub fn answer(request: Request, context_tokens: usize) -> Vec<Output> {
     let mut sampler = Sampler::new(request.sampling, request.constraint, &tokens);
     let mut outputs = Vec::new();
     if let Some(alternatives) = request.logprobs.filter(|_| request.prompt_logprobs) {
-        let score = |at: usize| scratch.logprobs(&logits(&tokens[..at]), tokens[at], alternatives);
+        let score = |at: usize| logprobs(&logits(&tokens[..at]), tokens[at], alternatives);
         outputs.extend((1..tokens.len()).map(score).map(Output::PromptLogprobs));
     }
     let mut reason = Finish::Length;
@@ -55,8 +55,7 @@ pub fn answer(request: Request, context_tokens: usize) -> Vec<Output> {
         let logits = logits(&tokens);
         let id = sampler.sample(&logits, position, scratch).unwrap();
         tokens.push(id);
-        outputs
-            .push(Output::Token { id, logprobs: request.logprobs.map(|n| scratch.logprobs(&logits, id, n)) });
+        outputs.push(Output::Token { id, logprobs: request.logprobs.map(|n| logprobs(&logits, id, n)) });
         if request.stop_tokens.contains(&id) {
             reason = Finish::Stop;
             break;
