@@ -189,6 +189,8 @@ struct TestFlags {
     ram_limit: Option<Bytes>,
     #[arg(long, hide = true)]
     fault_on_token: Option<u32>,
+    #[arg(long, hide = true)]
+    no_forecast: bool,
 }
 
 impl EngineFlags {
@@ -237,6 +239,7 @@ impl EngineFlags {
                 wrong_guess_every: test.wrong_guess_every,
                 ram_limit: test.ram_limit,
                 fault_on_token: test.fault_on_token,
+                no_forecast: test.no_forecast,
             },
         };
         settings.check()?;

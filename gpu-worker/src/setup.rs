@@ -46,6 +46,7 @@ impl Setup {
             kv_type: request.kv_type(),
             context_tokens: request.context_tokens as usize,
             shares_hardware: request.shares_hardware,
+            no_forecast: request.no_forecast,
             threads: request.threads as usize,
             cores: request.cores.iter().map(|&core| core as usize).collect(),
             simd: request.simd.clone(),

@@ -18,7 +18,7 @@ pub use layout::Geometry;
 pub use mailbox::{FORECAST_EXPERTS, Forecast, Job, Mailbox, MailboxAddresses, Order, Timings};
 pub use memory::{Memory, MemoryFile};
 pub use server::{Events, Service, serve};
-pub use wait::{Backoff, now_ns};
+pub use wait::{Backoff, Vigil, now_ns};
 
 /// `terrace.worker.v1`.
 #[allow(clippy::large_enum_variant)]

@@ -8,6 +8,7 @@ use tokio::sync::{mpsc as async_mpsc, oneshot};
 use tokio_stream::wrappers::{UnboundedReceiverStream, UnixListenerStream};
 use tonic::{Request, Response, Status, Streaming};
 
+use crate::Vigil;
 use crate::worker::worker_server::{Worker, WorkerServer};
 use crate::worker::{self, DeviceInfo, LoadRequest, Loaded, OpenRequest, ReserveRequest, Reserved};
 use crate::worker::{command, event};
@@ -84,7 +85,11 @@ impl<S: Service> Worker for Shell<S> {
         let mut dispatch = self.call(|service| service.run(Events(events))).await?;
         let mut commands = request.into_inner();
         tokio::spawn(async move {
-            while let Ok(Some(command)) = commands.message().await {
+            let mut vigil = Vigil::default();
+            while let Ok(Some(command)) = vigil.watch(commands.message()).await {
+                if let Some(command::Kind::Window(window)) = &command.kind {
+                    vigil = Vigil::after(window);
+                }
                 command.kind.into_iter().for_each(&mut dispatch);
             }
             exit(0);

@@ -5,6 +5,8 @@ use std::time::Duration;
 
 use nix::time::{ClockId, clock_gettime};
 
+use crate::worker::Window;
+
 /// CLOCK_MONOTONIC, which all processes share.
 pub fn now_ns() -> u64 {
     let now = clock_gettime(ClockId::CLOCK_MONOTONIC).expect("Linux has a monotonic clock");
@@ -35,6 +37,36 @@ impl Backoff {
             std::thread::yield_now();
         } else {
             std::thread::sleep(Duration::from_micros(50));
+        }
+    }
+}
+
+/// How long an event loop polls at most, after a window that is awaited.
+const POLL_NS: u64 = 20_000_000;
+
+/// Keeps an event loop from sleeping while a card waits for it. In a virtual machine, waking takes up to 200 µs.
+#[derive(Clone, Copy, Default)]
+pub struct Vigil {
+    until_ns: u64,
+}
+
+impl Vigil {
+    pub fn after(window: &Window) -> Self {
+        Self { until_ns: if window.is_awaited { now_ns() + POLL_NS } else { 0 } }
+    }
+
+    pub async fn watch<T>(self, future: impl Future<Output = T>) -> T {
+        let poll = async {
+            while now_ns() < self.until_ns {
+                tokio::task::yield_now().await;
+                std::thread::yield_now();
+            }
+            std::future::pending().await
+        };
+        tokio::select! {
+            biased;
+            output = future => output,
+            output = poll => output,
         }
     }
 }

@@ -43,14 +43,14 @@ impl Reference {
     }
 
     /// The same for guesses, each of which must also be as likely as the reference's best.
-    fn largest_draft_error(&self, guesses: &[Guess]) -> f32 {
+    fn largest_draft_error(&self, guesses: &[Guess], every_tokens: usize) -> f32 {
         assert_eq!(self.mtp_top.len(), self.tokens.len());
         let error = |(top, position): (&Top, usize)| {
             let guess = guesses.iter().find(|guess| guess.position == position && guess.probability > 0.0)?;
             let expected = top.logprobs[top.ids.iter().position(|&id| id == guess.token)?];
             Some((guess.probability.ln() - expected).abs().max(top.logprobs[0] - expected))
         };
-        let errors = self.mtp_top.iter().zip(self.prompt.len() - 1..).map(error);
+        let errors = self.mtp_top.iter().zip(self.prompt.len() - 1..).step_by(every_tokens).map(error);
         errors.map(|error| error.unwrap_or(f32::INFINITY)).fold(0.0, f32::max)
     }
 }
@@ -91,13 +91,13 @@ fn check_answer(name: &str, device: Device, flags: &str) -> Process {
 }
 
 /// A wrong drafter still gives the right text, so its guesses are checked by themselves: after a prompt in
-/// one window, and after one in many, through two stages and among rejected drafts.
+/// one window; after one in many, through two stages and among rejected drafts; and after windows without guesses.
 fn check_answer_and_drafts(name: &str, device: Device) {
     let reference = Reference::read(name);
     let stages = format!("--device {0},{0} --prefill-chunk 37 --spec 4 --spec-min-p 0", device.name());
-    for flags in ["", &stages] {
+    for (flags, every_tokens) in [("--spec-min-p 0", 1), (&stages, 1), ("--spec-min-p 1", 16)] {
         let log = check_answer(name, device, &format!("--log-level trace {flags}")).log();
-        let error = reference.largest_draft_error(&logged_guesses(&log));
+        let error = reference.largest_draft_error(&logged_guesses(&log), every_tokens);
         println!("{name} on {device:?}: drafts are within {error:.1e} of transformers'");
         assert!(error <= TOLERANCE, "a draft's logprob is off by {error}");
     }
@@ -140,7 +140,7 @@ fn the_comparison_sees_a_wrong_draft() {
         probability: top.logprobs[0].exp(),
     };
     let mut guesses: Vec<_> = reference.mtp_top.iter().zip(reference.prompt.len() - 1..).map(guess).collect();
-    assert!(reference.largest_draft_error(&guesses) < 1e-6);
+    assert!(reference.largest_draft_error(&guesses, 1) < 1e-6);
     let (right, top) = (guesses[7], &reference.mtp_top[7]);
     for wrong in [
         Guess { probability: right.probability * (1.0 + 2.0 * TOLERANCE), ..right },
@@ -150,7 +150,7 @@ fn the_comparison_sees_a_wrong_draft() {
         Guess { position: 0, ..right },
     ] {
         guesses[7] = wrong;
-        assert!(reference.largest_draft_error(&guesses) > TOLERANCE, "{wrong:?}");
+        assert!(reference.largest_draft_error(&guesses, 1) > TOLERANCE, "{wrong:?}");
     }
 }
 

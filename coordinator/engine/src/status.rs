@@ -89,7 +89,8 @@ pub struct RequestCounts {
 pub struct Timing {
     pub windows: u64,
     pub stage_ns: u64,
-    /// From the end of one decode window to the start of the next, while a request was running.
+    /// From the end of one decode window to the start of the next, while a request was running. A card's own
+    /// clock says when that is, so launching counts.
     pub gap_ns: u64,
     pub cpu_busy_ns: u64,
     pub cpu_wait_ns: u64,

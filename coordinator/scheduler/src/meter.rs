@@ -18,6 +18,8 @@ pub(crate) struct Meter {
     pub timing: Timing,
     /// When the last window ended, if it was a decode window and a request has run ever since.
     decode_ended_ns: Option<u64>,
+    /// The cpu-worker slept through the last decode window.
+    pub cpu_rests: bool,
     /// Decayed sums.
     cpu_experts: f64,
     cpu_busy_ns: f64,
@@ -28,6 +30,7 @@ impl Meter {
     pub fn add_report(&mut self, flight: &mut Flight, report: &Report) {
         let stage_ns = report.finished_ns.saturating_sub(report.started_ns);
         flight.busy_ns += stage_ns;
+        flight.guess_ns += report.guess_ns;
         if flight.stage == 0 {
             flight.started_ns = report.started_ns;
         }
@@ -41,8 +44,12 @@ impl Meter {
         if flight.prefill_tokens() > 0 {
             return;
         }
+        self.cpu_rests = !report.cpu_was_awake;
         let timing = &mut self.timing;
-        timing.stage_ns += stage_ns;
+        // A card also stands idle while its worker launches and reports.
+        let idle_ns = if report.card_ns > 0 { stage_ns.saturating_sub(report.card_ns) } else { 0 };
+        timing.stage_ns += stage_ns - idle_ns;
+        timing.gap_ns += idle_ns;
         timing.cpu_busy_ns += report.cpu_busy_ns;
         timing.cpu_wait_ns += report.cpu_wait_ns;
         timing.cpu_experts += u64::from(report.cpu_experts);

@@ -30,6 +30,8 @@ pub(crate) struct Part {
     pub first_row: usize,
     /// The slots that `span` names: the one that it reads, if any, and then those that it writes.
     pub slots: Vec<Slot>,
+    /// The draft layer, if there is one, is asked for its guesses.
+    pub guesses: bool,
     /// False once its result is not wanted. It stays in the window, whose rows are numbered already.
     pub is_live: bool,
 }
@@ -81,6 +83,8 @@ pub(crate) struct Flight {
     /// When the first stage began it, and the stages' time on it so far.
     pub started_ns: u64,
     pub busy_ns: u64,
+    /// The part of that which the draft layer's guesses took.
+    pub guess_ns: u64,
 }
 
 impl Flight {
@@ -149,6 +153,7 @@ impl Pipeline {
             uses_peer: false,
             started_ns: 0,
             busy_ns: 0,
+            guess_ns: 0,
         });
         self.flights.len() - 1
     }

@@ -131,7 +131,15 @@ impl Sequence {
             next_token: self.tokens.get(end).copied().filter(|_| outputs == 0),
             ..Span::default()
         };
-        Part { request: self.id, opening, span, first_row: 0, slots: Vec::new(), is_live: true }
+        Part {
+            request: self.id,
+            opening,
+            span,
+            first_row: 0,
+            slots: Vec::new(),
+            guesses: true,
+            is_live: true,
+        }
     }
 
     /// Gives a new part what it needs of the past, from `tip` if that is in flight before it, and a slot for

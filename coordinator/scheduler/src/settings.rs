@@ -37,6 +37,8 @@ pub struct Settings {
     pub wrong_guess_every: u32,
     /// The share of the misses that each stage reads itself. `None`, or no entry, balances link and CPU.
     pub pull_shares: Vec<Option<f32>>,
+    /// The stages are cards, so cores are spare whenever the cpu-worker rests.
+    pub may_poll: bool,
 }
 
 impl Settings {
@@ -66,6 +68,7 @@ impl Settings {
             pipeline_theta: Self::DEFAULT_PIPELINE_THETA,
             wrong_guess_every: 0,
             pull_shares: Vec::new(),
+            may_poll: false,
         }
     }
 

@@ -232,7 +232,7 @@ impl Stage {
                 end += span.tokens.len();
                 for row in &pass.rows[end - span.outputs as usize..end] {
                     pass.finished.argmax.push(row.argmax());
-                    let guess = self.has_draft_layer.then(|| row.guess());
+                    let guess = (self.has_draft_layer && !pass.window.skips_guesses).then(|| row.guess());
                     pass.finished.draft_tokens.extend(guess.map(|(token, _)| token));
                     pass.finished.draft_probabilities.extend(guess.map(|(_, probability)| probability));
                     logits.extend(if span.logits { row.logits() } else { [f32::NAN; VOCAB] });

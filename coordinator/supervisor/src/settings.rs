@@ -67,7 +67,7 @@ pub struct Settings {
     pub test: TestSettings,
 }
 
-/// What tests use to force rare paths. The command line hides them.
+/// What tests use to force rare paths, and benchmarks to measure a gain. The command line hides them.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct TestSettings {
     pub simd: Simd,
@@ -83,6 +83,8 @@ pub struct TestSettings {
     pub ram_limit: Option<Bytes>,
     /// The first stage is killed whenever it is sent this token.
     pub fault_on_token: Option<u32>,
+    /// A card does not forecast the next layer's experts.
+    pub no_forecast: bool,
 }
 
 impl Default for Settings {

@@ -76,13 +76,10 @@ impl ExpertBuffers {
     fn new(arena: &mut Arena, setup: &Setup, input_cols: usize) -> Self {
         let geometry = setup.board.geometry();
         let pairs = geometry.window_tokens * geometry.experts_used;
-        let floats = setup.experts.iter().any(|layout| layout.down.ty.is_float());
+
         Self {
             input: arena.activations(geometry.window_tokens * input_cols, true),
-            hidden: arena.activations(
-                (pairs * setup.widest_expert).max(geometry.window_tokens * setup.shared_expert_width),
-                floats,
-            ),
+            hidden: arena.activations(pairs * setup.widest_expert, has_float_down(setup)),
             bounds: arena.take(MAX_BATCHES + 2),
             items: arena.take(Self::most_items(setup)),
             pairs: arena.take(pairs),
@@ -103,6 +100,10 @@ impl ExpertBuffers {
     }
 }
 
+fn has_float_down(setup: &Setup) -> bool {
+    setup.experts.iter().any(|layout| layout.down.ty.is_float())
+}
+
 /// In a token's mask: a bit for each complete block of the longest context, and the one after.
 pub fn mask_words(setup: &Setup) -> usize {
     setup.indexer.map_or(0, |indexer| setup.context_tokens / indexer.block_tokens / 32 + 1)
@@ -120,6 +121,7 @@ pub struct StageBuffers {
     pub experts: ExpertBuffers,
     pub injections: Ptr<f32>,
     pub gains: Ptr<f32>,
+    pub shared_hidden: Activations,
     pub shared_rows: Ptr<f32>,
     pub shared_weights: Ptr<f32>,
     /// The experts' rows. Between them, the same memory holds `projected` and one kind of mixer's buffers.
@@ -158,6 +160,7 @@ impl StageBuffers {
             rows: arena.take(tokens * geometry.experts_used * geometry.hidden),
             injections: arena.past([attention, delta_net]).take(tokens * geometry.streams),
             gains: arena.take(tokens * geometry.streams),
+            shared_hidden: arena.activations(tokens * setup.shared_expert_width, has_float_down(setup)),
             shared_rows: arena.take(if setup.shared_expert_width > 0 { tokens * geometry.hidden } else { 0 }),
             shared_weights: arena.take(tokens),
             lists: FrameLists::new(arena, setup),

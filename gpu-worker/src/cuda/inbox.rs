@@ -132,7 +132,7 @@ impl Inbox {
 
 /// What the pass's last kernel writes to `Inbox::finished`.
 pub fn stamp(pass: &Pass<'_>) -> u64 {
-    2 * pass.window + pass.kind as u64
+    2 * pass.window + u64::from(pass.kind != Kind::Main)
 }
 
 fn list_runs(pass: &Pass<'_>, group: usize, tile_queries: usize) -> (Vec<Run>, Vec<Token>, Vec<QueryTile>) {

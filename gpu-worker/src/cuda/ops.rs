@@ -6,11 +6,11 @@ use terrace_cuda::{AttentionForm, Form, Ptr};
 use terrace_proto::{PAGE_TOKENS, WorkerId};
 use terrace_scalar::{ExpertLayout, Formats, Pairing};
 
-use super::buffers::{ExpertBuffers, GRAPH_TOKENS, mask_words};
+use super::buffers::{GRAPH_TOKENS, mask_words};
 use super::stage::Rig;
 use super::steps::Steps;
 use crate::device::{
-    Attention, Batch, COPY_PATIENCE, DeltaNet, Join, Kind, Matrix, Norm, Ops, Recall, Transfer,
+    Attention, Batch, COPY_PATIENCE, DeltaNet, Join, Kind, Matrix, Norm, Ops, Recall, SharedExpert, Transfer,
 };
 
 fn weights(norm: Option<Norm>) -> Ptr<f32> {
@@ -188,7 +188,7 @@ impl Ops for Steps<'_> {
 
     /// The misses of a larger window do not fit the CPU's caches.
     fn forecasts(&self) -> bool {
-        self.shape.tokens <= 4 && self.shape.waits_on.is_none()
+        self.shape.tokens <= 4 && self.shape.waits_on.is_none() && !self.rig.setup.no_forecast
     }
 
     fn route(&mut self, layer: usize, layout: &ExpertLayout) -> Result<()> {
@@ -225,20 +225,6 @@ impl Ops for Steps<'_> {
         self.launch(self.rig.kernels.route(args))
     }
 
-    fn shared_expert(&mut self, layout: &ExpertLayout, blob: u64) -> Result<()> {
-        let (buffers, form) = (self.rig.buffers, Form::of_trunk(&layout.shapes(), self.rows));
-        let ExpertBuffers { input, hidden, .. } = buffers.experts;
-        let args = ExpertArgs {
-            blob,
-            tokens: self.rows as u32,
-            input,
-            hidden,
-            rows: buffers.shared_rows,
-            ..ExpertArgs::default()
-        };
-        self.launch(self.rig.kernels.experts(form, layout, self.rows.div_ceil(form.tokens()), args))
-    }
-
     fn fetch(&mut self, bank: usize, transfers: &[Transfer]) -> Result<()> {
         let Rig { fetches, banks, .. } = &mut *self.rig;
         fetches.wait(&banks[bank].read)?;
@@ -249,17 +235,25 @@ impl Ops for Steps<'_> {
         fetches.record(&banks[bank].filled)
     }
 
-    fn experts(&mut self, layout: &ExpertLayout, batch: Option<Batch>) -> Result<()> {
+    fn experts(
+        &mut self,
+        layout: &ExpertLayout,
+        batch: Option<Batch>,
+        shared: Option<&SharedExpert>,
+    ) -> Result<()> {
         let (buffers, form, tokens) = (self.rig.buffers, self.expert_form(layout), self.shape.tokens);
         let geometry = *self.rig.setup.board.geometry();
         let pairs = tokens * geometry.experts_used;
-        let items =
-            pairs.min(geometry.experts + pairs / form.tokens()) / if self.shape.streams { 6 } else { 1 };
+        let items = pairs.min(geometry.experts + pairs / form.tokens())
+            / if self.shape.streams && form != Form::Lone { 6 } else { 1 };
         let args = buffers.experts.args(batch.map_or(0, |batch| batch.number as usize), buffers.rows);
         if let Some(batch) = batch {
             self.rig.stream.wait(&self.rig.banks[batch.bank].filled)?;
         }
-        self.launch(self.rig.kernels.experts(form, layout, items, args))?;
+        // The shared expert's launches must follow the first, whose time they share.
+        let [gate_up, down] = self.rig.kernels.experts(form, layout, items, args);
+        let shared = shared.map(|shared| self.shared_expert(shared));
+        self.launch([gate_up].into_iter().chain(shared.into_iter().flatten()).chain([down]))?;
         batch.map_or(Ok(()), |batch| self.rig.stream.record(&self.rig.banks[batch.bank].read))
     }
 

@@ -39,15 +39,15 @@ impl CudaPeer {
 impl PeerRunner for CudaPeer {
     fn run(&mut self, layout: &ExpertLayout, slots: Address, order: Order<'_>) -> Result<u64> {
         let began_ns = now_ns();
-        let form = Form::of_experts(layout, order.tokens * self.geometry.experts_used, self.geometry.experts);
+        let form = Form::of_experts(layout, order.tokens, self.geometry.experts_used, self.geometry.experts);
         let mut items = Vec::new();
         for job in order.jobs {
             let Place::Peer(offset) = Place::from_word(job.place) else {
                 bail!("expert {} is not on the peer", job.expert)
             };
             let end = job.first + job.count;
-            let count = |first: u32| (end - first).min(form.tokens() as u32) as u16;
-            let item = |first| Item { blob: slots + offset, first, count: count(first), pulled: 0 };
+            let count = |first: u32| (end - first).min(form.tokens() as u32);
+            let item = |first| Item { blob: slots + offset, first, count: count(first) };
             items.extend((job.first..end).step_by(form.tokens()).map(item));
         }
 

@@ -142,6 +142,7 @@ impl StageRunner for CudaStage {
             cpu_wait_ns,
             peer_wait_ns,
             copy_wait_ns,
+            card_ns: tally.busy_ns,
             ..Report::default()
         };
         Ok(Outcome { argmax, probabilities, uses, report })

@@ -7,7 +7,7 @@ use terrace_scalar::{ExpertLayout, Formats};
 
 use super::buffers::GRAPH_TOKENS;
 use super::stage::Rig;
-use crate::device::{Forward, Kind, Matrix};
+use crate::device::{Forward, Kind, Matrix, SharedExpert};
 
 /// All that the launches of a pass depend on.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -128,7 +128,20 @@ impl<'a> Steps<'a> {
 
     pub fn expert_form(&self, layout: &ExpertLayout) -> Form {
         let geometry = self.rig.setup.board.geometry();
-        Form::of_experts(layout, self.shape.tokens * geometry.experts_used, geometry.experts)
+        Form::of_experts(layout, self.shape.tokens, geometry.experts_used, geometry.experts)
+    }
+
+    pub fn shared_expert(&self, SharedExpert { layout, blob }: &SharedExpert) -> [Launch<ExpertArgs>; 2] {
+        let (buffers, form) = (self.rig.buffers, Form::of_trunk(&layout.shapes(), self.rows));
+        let args = ExpertArgs {
+            blob: *blob,
+            tokens: self.rows as u32,
+            input: buffers.experts.input,
+            hidden: buffers.shared_hidden,
+            rows: buffers.shared_rows,
+            ..ExpertArgs::default()
+        };
+        self.rig.kernels.experts(form, layout, self.rows.div_ceil(form.tokens()), args)
     }
 
     /// Carries out a `combine` that is due, and then what `args` asks for.

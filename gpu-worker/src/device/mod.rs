@@ -65,12 +65,13 @@ pub struct Setup {
     pub shared_expert_width: usize,
     /// The most values for a token in `Pass::side`.
     pub widest_side: usize,
-    /// Passes of `Kind::Draft` follow the main ones.
+    /// Passes of the draft layer follow the main ones.
     pub drafts: bool,
     pub kv_type: KvType,
     pub context_tokens: usize,
     /// The rest is as in `LoadRequest`.
     pub shares_hardware: bool,
+    pub no_forecast: bool,
     pub threads: usize,
     pub cores: Vec<usize>,
     pub simd: String,

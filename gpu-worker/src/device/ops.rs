@@ -86,6 +86,13 @@ pub struct Join {
     pub matrix: Matrix,
 }
 
+/// The expert that every token goes to.
+#[derive(Clone, Copy, Debug)]
+pub struct SharedExpert {
+    pub layout: ExpertLayout,
+    pub blob: Address,
+}
+
 /// Banks in the staging area, which a long prompt's missing experts stream through.
 pub const BANKS: usize = 4;
 
@@ -152,15 +159,18 @@ pub trait Ops {
     /// picked expert's `Entry` once; posts the helpers' orders; and moves `Vitals::progress`.
     fn route(&mut self, layer: usize, layout: &ExpertLayout) -> Result<()>;
 
-    /// Computes the shared expert's row for every token. Its weight is the sigmoid of its logit.
-    fn shared_expert(&mut self, layout: &ExpertLayout, blob: Address) -> Result<()>;
-
     /// Starts copies into a staging bank, once the last `experts` that read the bank is through. Sources
     /// that are not registered have been read when it returns.
     fn fetch(&mut self, bank: usize, transfers: &[Transfer]) -> Result<()>;
 
-    /// Computes the rows of the hits and the pulled misses, or else of one fetched batch.
-    fn experts(&mut self, layout: &ExpertLayout, batch: Option<Batch>) -> Result<()>;
+    /// Computes the rows of the hits and the pulled misses, or else of one fetched batch. With `shared`, also that
+    /// expert's row for every token, whose weight is the sigmoid of its logit.
+    fn experts(
+        &mut self,
+        layout: &ExpertLayout,
+        batch: Option<Batch>,
+        shared: Option<&SharedExpert>,
+    ) -> Result<()>;
 
     /// Waits for the helpers, and puts the weighted sum of the rows onto the residual: in rank order, and
     /// the shared expert's last.

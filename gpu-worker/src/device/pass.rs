@@ -46,6 +46,8 @@ pub enum Kind {
     /// Follows the window's main pass, with the same runs and outputs, and goes on from its residual.
     /// It leaves the board's logits alone.
     Draft,
+    /// A draft pass that ends after the mixer, and has no outputs. It keeps the draft layer's KV cache whole.
+    Trail,
 }
 
 /// A window, checked and ready for the device. Its mailboxes are armed and open.
@@ -85,6 +87,6 @@ pub struct Outcome<'a> {
     /// Tokens routed to each expert, for all layers of the model; only those of the pass's layers are meaningful.
     pub uses: &'a [u32],
     /// With the runner's part filled: the counts of experts (`file_reads` is the cpu-worker's jobs
-    /// with `Place::File`) and the three waits.
+    /// with `Place::File`) the three waits, and a card's time.
     pub report: Report,
 }

@@ -14,7 +14,7 @@ use super::stage::Stage;
 use super::{expert_job, queue, slice_at, slice_at_mut};
 use crate::device::{
     Address, Attention, Batch, COPY_PATIENCE, DeltaNet, Entry, Join, Kind, Matrix, Norm, Ops, Pass, Recall,
-    Transfer,
+    SharedExpert, Transfer,
 };
 
 const _: () = assert!(PAGE_TOKENS == simd::PIECE_TOKENS);
@@ -59,6 +59,17 @@ impl<'a> Steps<'a> {
     /// Once true, it stays so, and every later step does nothing.
     fn is_aborted(&self) -> bool {
         is_aborted(&self.stage.board, self.stage.index, self.pass.window)
+    }
+
+    fn shared_expert(&mut self, SharedExpert { layout, blob }: &SharedExpert) {
+        let Stage { kernels, input, projected, shared_weights, shared_rows, .. } = self.stage;
+        let rows = projected.chunks_exact(self.projected_width).take(self.tokens);
+        shared_weights.clear();
+        shared_weights.extend(rows.map(|row| simd::sigmoid(row[row.len() - 1])));
+        let pairs: Vec<u32> = (0..self.tokens as u32).collect();
+        // SAFETY: as in `weights`.
+        let job = ExpertJob { blob: unsafe { slice_at(*blob, layout.bytes) }, pairs: &pairs };
+        kernels.experts(layout, &[job], (input.input(), 1), &mut shared_rows[..self.tokens * self.hidden]);
     }
 
     fn post_orders(&self, layer: usize, formats: Formats) {
@@ -256,25 +267,6 @@ impl Ops for Steps<'_> {
         Ok(())
     }
 
-    fn shared_expert(&mut self, layout: &ExpertLayout, blob: Address) -> Result<()> {
-        if !self.is_aborted() {
-            let Stage { kernels, input, projected, shared_weights, shared_rows, .. } = self.stage;
-            let rows = projected.chunks_exact(self.projected_width).take(self.tokens);
-            shared_weights.clear();
-            shared_weights.extend(rows.map(|row| simd::sigmoid(row[row.len() - 1])));
-            let pairs: Vec<u32> = (0..self.tokens as u32).collect();
-            // SAFETY: as in `weights`.
-            let job = ExpertJob { blob: unsafe { slice_at(blob, layout.bytes) }, pairs: &pairs };
-            kernels.experts(
-                layout,
-                &[job],
-                (input.input(), 1),
-                &mut shared_rows[..self.tokens * self.hidden],
-            );
-        }
-        Ok(())
-    }
-
     fn fetch(&mut self, _bank: usize, transfers: &[Transfer]) -> Result<()> {
         if self.is_aborted() {
             return Ok(());
@@ -292,7 +284,12 @@ impl Ops for Steps<'_> {
         Ok(())
     }
 
-    fn experts(&mut self, layout: &ExpertLayout, batch: Option<Batch>) -> Result<()> {
+    fn experts(
+        &mut self,
+        layout: &ExpertLayout,
+        batch: Option<Batch>,
+        shared: Option<&SharedExpert>,
+    ) -> Result<()> {
         if self.is_aborted() {
             return Ok(());
         }
@@ -310,6 +307,7 @@ impl Ops for Steps<'_> {
         });
         let rows = &mut expert_rows[..self.tokens * self.experts_used * self.hidden];
         kernels.experts(layout, &due.collect::<Vec<_>>(), (input.input(), self.experts_used), rows);
+        shared.into_iter().for_each(|shared| self.shared_expert(shared));
         Ok(())
     }
 
@@ -363,7 +361,7 @@ impl Ops for Steps<'_> {
         let logits = match self.pass.kind {
             // SAFETY: the pass was checked against `output_rows`, and this parity's logits are ours until we report.
             Kind::Main => unsafe { slice_at_mut(target as Address, self.tokens * vocab) },
-            Kind::Draft => &mut draft_logits[..self.tokens * vocab],
+            Kind::Draft | Kind::Trail => &mut draft_logits[..self.tokens * vocab],
         };
         kernels.project(&[weights(&matrix)], input.input(), logits);
         for row in logits.chunks_exact_mut(vocab) {

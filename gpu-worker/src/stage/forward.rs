@@ -16,7 +16,7 @@ impl Trunk {
     pub fn part(&self, kind: Kind) -> &Part {
         match kind {
             Kind::Main => &self.main,
-            Kind::Draft => &self.draft.as_ref().expect("the stage has a draft layer").1,
+            Kind::Draft | Kind::Trail => &self.draft.as_ref().expect("the stage has a draft layer").1,
         }
     }
 
@@ -25,11 +25,14 @@ impl Trunk {
         if let Some(stream) = &mut stream {
             stream.fetch_ahead(ops)?;
         }
-        if let (Kind::Draft, Some((join, _))) = (kind, &self.draft) {
+        if let (Kind::Draft | Kind::Trail, Some((join, _))) = (kind, &self.draft) {
             ops.join(join)?;
         }
         for (place, layer) in part.layers.iter().enumerate() {
             layer.mix(ops, part.residual_scale)?;
+            if kind == Kind::Trail {
+                return Ok(());
+            }
             layer.start_experts(ops, part.layers.get(place + 1))?;
             if let Some(stream) = &mut stream {
                 stream.compute(ops, layer.index, &layer.experts)?;
@@ -79,14 +82,13 @@ impl Layer {
         let routers: Vec<_> = [self.router]
             .into_iter()
             .chain(forecast)
-            .chain(self.shared.iter().map(|shared| shared.weight))
+            .chain(self.shared.iter().map(|&(_, weight)| weight))
             .collect();
-        let experts = [&self.experts].into_iter().chain(self.shared.iter().map(|shared| &shared.layout));
+        let experts = [&self.experts].into_iter().chain(self.shared.iter().map(|(shared, _)| &shared.layout));
         let types = experts.flat_map(|layout| [layout.gate.ty, layout.up.ty]);
         self.moe_reader.read(ops, Formats::of(types.chain(routers.iter().map(|matrix| matrix.shape.ty))))?;
         ops.project(&routers)?;
         ops.route(self.index, &self.experts)?;
-        ops.experts(&self.experts, None)?;
-        self.shared.iter().try_for_each(|shared| ops.shared_expert(&shared.layout, shared.blob))
+        ops.experts(&self.experts, None, self.shared.as_ref().map(|(shared, _)| shared))
     }
 }

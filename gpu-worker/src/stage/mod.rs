@@ -116,7 +116,8 @@ impl Stage {
     pub fn prepare(&mut self, store: Arc<Store>, slots: Address) -> Result<()> {
         self.bases = Bases { slots, store: store.base(), ..self.bases };
         self.store = Some(store);
-        let mut kinds = [Kind::Main].into_iter().chain(self.trunk.draft.as_ref().map(|_| Kind::Draft));
+        let mut kinds =
+            [Kind::Main].into_iter().chain(self.trunk.draft.iter().flat_map(|_| [Kind::Draft, Kind::Trail]));
         kinds.try_for_each(|kind| self.runner.record(kind, &mut |ops| self.trunk.forward(kind, ops, None)))
     }
 
@@ -182,8 +183,7 @@ impl Stage {
             };
             self.main_pass(&mut work)?;
             if self.trunk.draft.is_some() && !mailboxes[0].doorbell().is_aborted(window.id) {
-                embed(&self.model, &work.input.following_tokens(&work.finished.argmax), 1, &mut self.side)?;
-                self.pass(Kind::Draft, &mut work)?;
+                self.draft_pass(&mut work)?;
             }
             finished = Some(work.finished);
             mailboxes.iter().for_each(|mailbox| mailbox.close());
@@ -226,6 +226,17 @@ impl Stage {
         self.pass(Kind::Main, work)
     }
 
+    fn draft_pass(&mut self, work: &mut Work<'_>) -> Result<()> {
+        let began_ns = now_ns();
+        embed(&self.model, &work.input.following_tokens(&work.finished.argmax), 1, &mut self.side)?;
+        if work.window.skips_guesses {
+            return self.pass(Kind::Trail, work);
+        }
+        self.pass(Kind::Draft, work)?;
+        work.finished.report.get_or_insert_default().guess_ns = now_ns() - began_ns;
+        Ok(())
+    }
+
     fn pass(&mut self, kind: Kind, work: &mut Work<'_>) -> Result<()> {
         let (store, spec) = (self.store.as_deref().context("the stage has no store")?, self.model.spec());
         let (part, Work { window, input, .. }) = (self.trunk.part(kind), &*work);
@@ -234,9 +245,10 @@ impl Stage {
             &|| self.board.mailbox(self.index, window.id, Helper::Cpu).doorbell().is_aborted(window.id);
         let progress = self.board.vitals(WorkerId::Stage(self.index)).progress;
         let sources = Sources { model: &self.model, store, progress, is_aborted };
-        let mut stream = work.streams.then(|| Stream::plan(sources, staging, &self.table, part.layers()));
+        let streams = work.streams && kind != Kind::Trail;
+        let mut stream = streams.then(|| Stream::plan(sources, staging, &self.table, part.layers()));
         let residual = match (kind, self.index.checked_sub(1)) {
-            (Kind::Draft, _) => &[],
+            (Kind::Draft | Kind::Trail, _) => &[],
             (Kind::Main, None) => &self.embeddings[..],
             (Kind::Main, Some(previous)) => {
                 let values = input.tokens.len() * spec.streams * spec.hidden;
@@ -251,10 +263,10 @@ impl Stage {
             runs: &input.runs,
             residual,
             side: &self.side,
-            outputs: if part.head.is_some() { &input.outputs } else { &[] },
+            outputs: if part.head.is_some() && kind != Kind::Trail { &input.outputs } else { &[] },
             table: &self.table.take_changes(stream.as_ref().map_or(&[], Stream::entries)),
             bases: Bases { pullable_bytes: store.registered_bytes()?, ..self.bases },
-            streams: work.streams,
+            streams,
             cpu_is_awake: work.cpu_is_awake,
             pull_share: window.pull_share,
             wait_for_copies: window.wait_for_copies,
@@ -262,21 +274,23 @@ impl Stage {
         let outcome = self.runner.run(&pass, &mut |ops| self.trunk.forward(kind, ops, stream.as_mut()))?;
 
         let finished = &mut work.finished;
-        let own = part.layers().start * spec.experts..part.layers().end * spec.experts;
-        for (expert, &count) in (own.start as u32..).zip(&outcome.uses[own]).filter(|&(_, &count)| count > 0)
-        {
-            finished.used_experts.push(expert);
-            finished.use_counts.push(count);
-        }
         let report = finished.report.get_or_insert_default();
         add_counts(report, &outcome.report);
         report.file_reads += stream.map_or(0, |stream| stream.file_reads());
+        report.cpu_was_awake = work.cpu_is_awake;
         match kind {
             Kind::Main => finished.argmax = outcome.argmax.to_vec(),
             Kind::Draft => {
                 (finished.draft_tokens, finished.draft_probabilities) =
                     (outcome.argmax.to_vec(), outcome.probabilities.to_vec())
             }
+            Kind::Trail => return Ok(()),
+        }
+        let own = part.layers().start * spec.experts..part.layers().end * spec.experts;
+        for (expert, &count) in (own.start as u32..).zip(&outcome.uses[own]).filter(|&(_, &count)| count > 0)
+        {
+            finished.used_experts.push(expert);
+            finished.use_counts.push(count);
         }
         Ok(())
     }
@@ -293,4 +307,5 @@ fn add_counts(total: &mut Report, pass: &Report) {
     total.cpu_wait_ns += pass.cpu_wait_ns;
     total.peer_wait_ns += pass.peer_wait_ns;
     total.copy_wait_ns += pass.copy_wait_ns;
+    total.card_ns += pass.card_ns;
 }

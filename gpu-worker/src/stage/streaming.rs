@@ -118,7 +118,7 @@ impl<'a> Stream<'a> {
     /// Computes the streamed experts of `layer`.
     pub fn compute(&mut self, ops: &mut dyn Ops, layer: usize, layout: &ExpertLayout) -> Result<()> {
         while let Some(load) = self.loads.get(self.computed).filter(|load| load.layer == layer) {
-            ops.experts(layout, Some(load.batch))?;
+            ops.experts(layout, Some(load.batch), None)?;
             self.computed += 1;
             self.fetch_ahead(ops)?;
         }

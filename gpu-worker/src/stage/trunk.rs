@@ -8,7 +8,7 @@ use terrace_scalar::ExpertLayout;
 
 use super::parking::Arrays;
 use super::placer::{Capacity, Placer};
-use crate::device::{Address, Attention, DeltaNet, Device, Indexer, Join, Matrix, Norm, Recall};
+use crate::device::{Attention, DeltaNet, Device, Indexer, Join, Matrix, Norm, Recall, SharedExpert};
 use crate::setup::mixer_matrices;
 
 pub struct Trunk {
@@ -38,7 +38,8 @@ pub struct Layer {
     pub moe_reader: Reader,
     pub router: Matrix,
     pub experts: ExpertLayout,
-    pub shared: Option<SharedExpert>,
+    /// With the row that gives its logit.
+    pub shared: Option<(SharedExpert, Matrix)>,
 }
 
 pub enum Mixer {
@@ -50,12 +51,6 @@ pub struct Reader {
     pub norm: Norm,
     /// A hyper-connection's matrices, down and up.
     pub hyper: Option<(Vec<Matrix>, Matrix)>,
-}
-
-pub struct SharedExpert {
-    pub layout: ExpertLayout,
-    pub blob: Address,
-    pub weight: Matrix,
 }
 
 pub struct Head {
@@ -143,10 +138,9 @@ impl<'a> Placer<'a> {
             moe_reader: self.reader(&layer.moe_reader),
             router: self.matrix(&layer.router),
             experts: layer.experts.layout,
-            shared: layer.shared.as_ref().map(|shared| SharedExpert {
-                layout: shared.expert.layout,
-                blob: self.blob(&shared.expert),
-                weight: self.matrix(&shared.weight),
+            shared: layer.shared.as_ref().map(|shared| {
+                let expert = SharedExpert { layout: shared.expert.layout, blob: self.blob(&shared.expert) };
+                (expert, self.matrix(&shared.weight))
             }),
         }
     }

@@ -62,7 +62,8 @@ struct Attender {
     }
 
     // Leaves the piece's softmax weights, tops and totals in shared memory.
-    INLINE void weigh(const Columns<false>& keys, u32 start) {
+    template <class Keys>
+    INLINE void weigh(const Keys& keys, u32 start) {
         float scores[M][4][4] = {};
         keys.multiply(scores, shared.queries);
         const auto key = [](int cell) { return 32 * warp() + cell / 2 * 8 + lane() % 4 * 2 + cell % 2; };
@@ -103,24 +104,27 @@ struct Attender {
 
     INLINE Page page(u32 piece) const { return page_of(a, a.pages[tile.pages + piece], kv_head); }
 
-    // The queries are loaded for the block's first piece, while its keys are on their way.
+    // The queries are loaded for the block's first piece, while its keys are on their way. If it STARTS_EARLY, before
+    // the previous kernel has ended, then the few positions that this window stores are loaded again.
+    template <bool STARTS_EARLY>
     INLINE void add_piece(u32 piece, const Page& page, bool is_first) {
         const u32 start = piece * PAGE_TOKENS;
-        const auto load_values = [&] { return Columns<true>(page, position(tile.queries) + 1 - start); };
-        const Columns<false> keys(page, HEAD_SIZE);
+        const int first_new = tile.position - start, end = position(tile.queries) + 1 - start;
+        Columns<false, STARTS_EARLY> keys(page, HEAD_SIZE);
         float sums[M][N][4] = {};
-        const auto weigh_piece = [&] {
+        const auto weigh_piece = [&](auto&... early) {
+            if (STARTS_EARLY && is_first) await_previous_kernel(), (early.load(page, first_new, end), ...);
             if (is_first) load_queries();
             weigh(keys, start);
         };
         // The values are asked for early too, where the registers hold them.
         if constexpr (M == 1 && HEAD_SIZE * KV_BITS <= 2048) {
-            auto early = load_values();
-            weigh_piece();
-            early.multiply(sums, shared.weights);
+            Columns<true, STARTS_EARLY> values(page, end);
+            weigh_piece(keys, values);
+            values.multiply(sums, shared.weights);
         } else {
-            weigh_piece();
-            load_values().multiply(sums, shared.weights);
+            weigh_piece(keys);
+            Columns<true, false>(page, end).multiply(sums, shared.weights);
         }
         UNROLL for (int i = 0; i < 2 * M; i++) {
             // A query that sees none of the piece has only NaN weights, which stay in its own row.
@@ -161,16 +165,16 @@ KERNEL __launch_bounds__(128, 2) attend_pieces(const AttentionArgs a) {
     constexpr u32 WARP_BYTES = PAGE_BYTES / KV_HEADS / 4;
     Page next = blockIdx.x < pieces ? attender.page(blockIdx.x) : Page{};
     if (next.start) prefetch(next.start + warp() * WARP_BYTES, WARP_BYTES);
-    await_previous_kernel();
     _Pragma("unroll 1") for (u32 piece = blockIdx.x; piece < pieces; piece += gridDim.x) {
         const Page page = next;
         if (piece + gridDim.x < pieces) {
             next = attender.page(piece + gridDim.x);
             prefetch(next.start + warp() * WARP_BYTES, WARP_BYTES);
         }
-        attender.add_piece(piece, page, piece == blockIdx.x);
+        attender.add_piece<true>(piece, page, piece == blockIdx.x);
         attender.flush(piece);
     }
+    await_previous_kernel();
 }
 
 // For large windows: all pieces make one part. Grid: (KV heads; tiles, the longest first).
@@ -180,7 +184,7 @@ KERNEL __launch_bounds__(128) attend_whole(const AttentionArgs a) {
     await_previous_kernel();
     Whole attender = {a, a.tiles[gridDim.y - 1 - blockIdx.y], blockIdx.x, shared};
     const u32 last = attender.position(attender.tile.queries) / PAGE_TOKENS;
-    _Pragma("unroll 1") for (u32 piece = 0; piece <= last; piece++) attender.add_piece(piece, attender.page(piece), piece == 0);
+    _Pragma("unroll 1") for (u32 piece = 0; piece <= last; piece++) attender.add_piece<false>(piece, attender.page(piece), piece == 0);
     attender.flush(0);
 }
 
@@ -188,7 +192,7 @@ KERNEL __launch_bounds__(128) attend_whole(const AttentionArgs a) {
 template <u32 AHEAD>
 INLINE void merge(const AttentionArgs& a) {
     admit_next_kernel();
-    const u32 token = blockIdx.y, index = 4 * (128 * blockIdx.x + threadIdx.x);
+    const u32 token = blockIdx.y, index = 4 * (blockDim.x * blockIdx.x + threadIdx.x);
     const u32 parts = min(a.parts, a.tokens[token].position / PAGE_TOKENS + 1);
     await_previous_kernel();
     if (index >= HEADS * HEAD_SIZE) return;
@@ -205,11 +209,12 @@ INLINE void merge(const AttentionArgs& a) {
         // Keeps the compiler from moving each load down to its use, where they would wait one by one.
         __syncwarp(__activemask());
         UNROLL for (u32 i = 0; i < AHEAD; i++) {
-            if (first + i >= parts) break;
-            if (INDEX_BLOCKS && weights[i].x == minus_infinity()) continue;
-            softmax.merge(weights[i].x, weights[i].y);
-            const float4 v = values[i];
-            sum = {softmax.blend(sum.x, v.x), softmax.blend(sum.y, v.y), softmax.blend(sum.z, v.z), softmax.blend(sum.w, v.w)};
+            // Without a branch, the parts' exponentials overlap.
+            Softmax next = softmax;
+            next.merge(weights[i].x, weights[i].y);
+            const float4 v = values[i], merged = {next.blend(sum.x, v.x), next.blend(sum.y, v.y), next.blend(sum.z, v.z), next.blend(sum.w, v.w)};
+            const bool counts = first + i < parts && !(INDEX_BLOCKS && weights[i].x == minus_infinity());
+            softmax = counts ? next : softmax, sum = counts ? merged : sum;
         }
     }
     sum = sum * (1.0f / softmax.total);
@@ -217,5 +222,6 @@ INLINE void merge(const AttentionArgs& a) {
     emit(a.output, size_t(token) * HEADS * HEAD_SIZE + index, GATED ? sum * sigmoid(*(const float4*)gate) : sum);
 }
 
-KERNEL __launch_bounds__(128, 2) merge_pieces(const AttentionArgs a) { merge<24>(a); }
+// One multiprocessor reads only about 50 bytes a nanosecond, so its blocks are small.
+KERNEL __launch_bounds__(32, 1) merge_pieces(const AttentionArgs a) { merge<24>(a); }
 KERNEL __launch_bounds__(128) merge_whole(const AttentionArgs a) { merge<1>(a); }

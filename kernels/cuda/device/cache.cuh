@@ -72,8 +72,8 @@ INLINE u32 widen(u32 bytes, u32 selector, u32 scales) {
 }
 
 // A warp's quarter of a page's K or V, as the right side of a product: 8 * N rows, each DEPTH long.
-// Cells from `valid` on read as zero.
-template <bool IS_VALUES>
+// Cells from `valid` on read as zero. If it RELOADS, it reads past L1, which may be stale.
+template <bool IS_VALUES, bool RELOADS>
 struct Columns {
     static constexpr int DEPTH = IS_VALUES ? PAGE_TOKENS : HEAD_SIZE, N = PAGE_CELLS / DEPTH / 32;
     int valid;
@@ -84,6 +84,8 @@ struct Columns {
     const Cell* cells;
 
     INLINE Columns(const Page& page, int valid) : valid(valid), cells(quarter(page)) {}
+
+    INLINE void load(const Page&, int, int) {}
 
     template <int M>
     INLINE void multiply(float (&c)[M][N][4], const SharedRow<DEPTH>* rows) const {
@@ -106,16 +108,24 @@ struct Columns {
 #endif
     Eight stored[DEPTH / 32][N];
 
-    INLINE Columns(const Page& page, int valid) : valid(valid) {
+    template <class T>
+    static INLINE T read(const T* from) { return RELOADS ? __ldcg(from) : *from; }
+
+    INLINE Columns(const Page& page, int valid) : valid(valid) { load(page, 0, PAGE_TOKENS); }
+
+    // The positions from `first` to before `end`, and some beside them.
+    INLINE void load(const Page& page, int first, int end) {
         const int g = lane() / 4, t = lane() % 4;
         UNROLL for (int i = 0; i < DEPTH / 32 * N; i++) {
-            stored[i / N][i % N] = *(const Eight*)(quarter(page) + (i % N * 8 + g) * DEPTH + i / N * 32 + 8 * t);
+            const int row = i % N * 8 + g, column = i / N * 32 + 8 * t, position = IS_VALUES ? column : 32 * warp() + row;
+            const bool is_wanted = first <= 0 && end >= PAGE_TOKENS || position + (IS_VALUES ? 8 : 1) > first && position < end;
+            if (is_wanted) stored[i / N][i % N] = read((const Eight*)(quarter(page) + row * DEPTH + column));
         }
 #if KV_INT8
         if constexpr (IS_VALUES) {
-            UNROLL for (int chunk = 0; chunk < DEPTH / 32; chunk++) chunk_scales[chunk] = ((const uint4*)page.value_scales())[4 * chunk + t];
+            UNROLL for (int chunk = 0; chunk < DEPTH / 32; chunk++) chunk_scales[chunk] = read((const uint4*)page.value_scales() + 4 * chunk + t);
         } else {
-            UNROLL for (int n = 0; n < N; n++) row_scales[n] = 0x10001u * page.key_scales()[32 * warp() + 8 * n + g];
+            UNROLL for (int n = 0; n < N; n++) row_scales[n] = 0x10001u * read(page.key_scales() + 32 * warp() + 8 * n + g);
         }
 #endif
     }

@@ -11,7 +11,7 @@ INLINE float minus_infinity() { return __int_as_float(0xff800000); }
 
 // From sm_90 on, kernels start while earlier ones run, as far as the card has room. Until it has
 // awaited the one before, a kernel may read only what is constant through the window, and write
-// nothing. Every kernel awaits, so that its own end stands for all earlier ones.
+// nothing, unless its comment gives a reason. Every kernel awaits, so that its own end stands for all earlier ones.
 INLINE void await_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.wait;" ::: "memory");
@@ -26,14 +26,15 @@ INLINE void admit_next_kernel() {
 #endif
 }
 
-// A whole warp asks for a range of device memory, aligned to 16 bytes, to be brought into L2.
+// One thread asks for a line of device memory to be brought into L2.
+INLINE void prefetch(const void* line) { asm volatile("prefetch.global.L2 [%0];" ::"l"(line)); }
+
+// A whole warp does so for a range, aligned to 16 bytes.
 INLINE void prefetch(const void* start, u32 bytes) {
 #if __CUDA_ARCH__ >= 900
     if (lane() == 0) asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(start), "r"(bytes));
 #else
-    for (u32 at = 128 * lane(); at < bytes; at += 128 * 32) {
-        asm volatile("prefetch.global.L2 [%0];" ::"l"((const u8*)start + at));
-    }
+    for (u32 at = 128 * lane(); at < bytes; at += 128 * 32) prefetch((const u8*)start + at);
 #endif
 }
 
@@ -78,11 +79,14 @@ INLINE u32 warp_max(u32 value) {
 #endif
 }
 
-// Over LANES neighbouring lanes, which call it together.
+// The mask of LANES neighbouring lanes.
+template <u32 LANES>
+INLINE u32 team() { return ALL_LANES >> 32 - LANES << lane() / LANES * LANES; }
+
+// Over a team, which calls it together.
 template <u32 LANES>
 INLINE float team_sum(float value) {
-    const u32 team = ALL_LANES >> 32 - LANES << lane() / LANES * LANES;
-    UNROLL for (u32 step = LANES / 2; step; step /= 2) value += __shfl_xor_sync(team, value, step);
+    UNROLL for (u32 step = LANES / 2; step; step /= 2) value += __shfl_xor_sync(team<LANES>(), value, step);
     return value;
 }
 
@@ -119,33 +123,32 @@ INLINE float expert_exp(float x) {
 
 INLINE float swiglu(float gate, float up) { return gate / (1.0f + expert_exp(-gate)) * up; }
 
-// Writes four values, from `index` on, in the formats that `to` has. Eight neighbouring lanes call it
-// together, for one block.
-INLINE void emit(const Activations& to, size_t index, float4 x) {
-    if (to.floats) *(float4*)(to.floats + index) = x;
+// Writes N values, from `index` on, in the formats that `to` has. The 32 / N neighbouring lanes of a block
+// call it together.
+template <int N>
+INLINE void emit(const Activations& to, size_t index, const float (&values)[N]) {
+    constexpr u32 LANES = 32 / N;
+    struct alignas(4 * N) Floats { float values[N]; } floats;
+    UNROLL for (int i = 0; i < N; i++) floats.values[i] = values[i];
+    if (to.floats) *(Floats*)(to.floats + index) = floats;
     if (!to.blocks) return;
-    const u32 eight = 0xffu << (lane() & 24);
-    const float values[4] = {x.x, x.y, x.z, x.w};
     u32 largest = 0;
     UNROLL for (float value : values) largest = max(largest, __float_as_uint(value) & 0x7fffffffu);
-    UNROLL for (int step = 1; step < 8; step *= 2) largest = max(largest, __shfl_xor_sync(eight, largest, step));
-    const float amax = __uint_as_float(largest);
+    if constexpr (N == 1) largest = warp_max(largest);
+    else UNROLL for (int step = 1; step < LANES; step *= 2) largest = max(largest, __shfl_xor_sync(team<LANES>(), largest, step));
+    const float amax = __uint_as_float(largest), scale = amax / 127.0f, inverse = 127.0f / amax;
     const bool usable = amax >= 1e-30f && largest < 0x7f800000u;
-    const float inverse = 127.0f / amax;
-    u32 packed = 0;
+    struct alignas(N) Bytes { u8 values[N]; } bytes;
     int sum = 0;
-    UNROLL for (int i = 0; i < 4; i++) {
-        int q = usable ? __float2int_rn(values[i] * inverse) : 0;
-        packed |= u32(q & 255) << 8 * i;
-        sum += q;
+    UNROLL for (int i = 0; i < N; i++) {
+        const int q = usable ? __float2int_rn(values[i] * inverse) : 0;
+        bytes.values[i] = q, sum += q;
     }
-    sum += __shfl_xor_sync(eight, sum, 1);
-    sum += __shfl_xor_sync(eight, sum, 2);
-    const int other = __shfl_xor_sync(eight, sum, 4);
+    UNROLL for (int step = 1; step < LANES / 2; step *= 2) sum += __shfl_xor_sync(team<LANES>(), sum, step);
+    const int other = __shfl_xor_sync(team<LANES>(), sum, LANES / 2);
     Block* block = to.blocks + index / 32;
-    block->q[lane() % 8] = packed;
-    if (lane() % 8 == 0) {
-        const float scale = amax / 127.0f;
-        *(float4*)&block->scale = {scale, scale * float(sum + other), __int_as_float(sum), __int_as_float(other)};
-    }
+    ((Bytes*)&block->q)[lane() % LANES] = bytes;
+    if (lane() % LANES == 0) *(float4*)&block->scale = {scale, scale * float(sum + other), __int_as_float(sum), __int_as_float(other)};
 }
+
+INLINE void emit(const Activations& to, size_t index, float4 x) { emit<4>(to, index, {x.x, x.y, x.z, x.w}); }

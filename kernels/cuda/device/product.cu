@@ -1,8 +1,12 @@
 // Matrix products, for the trunk and the experts. A block multiplies TILES tiles by a few tokens, in
-// one of two forms that give the same bits:
+// one of three forms that give the same bits:
 //   Narrow  up to 8 tokens; a warp holds one segment of one tile, so a small matrix fills the card.
+//   Lone    the same for a window of one token, with nothing to look up or to keep for a next one.
 //   Wide    up to 32 tokens, of quantized types; a warp takes a tile and walks along it.
-// Warp w works on tile w % TILES. One program has one step (project, gate_up or down) in both forms.
+// Warp w works on tile w % TILES. One program has one step (project, gate_up or down) in all forms.
+//
+// A wait for memory takes half a microsecond, and small windows are made of little else. So a kernel asks for
+// all that it can at once, and as early as it may.
 
 // The tokens that a block multiplies: token i is row `pairs[first + i] / divisor` of the input, or
 // row `first + i` if there are no pairs.
@@ -11,30 +15,34 @@ struct Tokens {
     const u32* pairs;
     u32 divisor, first, count;
 
-    INLINE size_t start(u32 token) const { return size_t(pairs ? pairs[first + token] / divisor : first + token) * COLS; }
+    INLINE u32 start(u32 token) const { return (pairs ? pairs[first + token] / divisor : first + token) * COLS; }
 };
 
 // A form's `multiply` calls `before_input` once it has asked for its first weights. Afterwards, and until
-// the next barrier, `four` gives a token's results for four rows.
-struct Narrow {
-    static constexpr u32 TOKENS = NARROW_TOKENS, TILES = NARROW_TILES, THREADS = 32 * NARROW_WARPS;
+// the next barrier, `four` gives a token's results for four rows, and `one` for one.
+template <u32 MOST_TOKENS>
+struct Segmented {
+    static constexpr u32 TOKENS = MOST_TOKENS, TILES = NARROW_TILES, THREADS = 32 * NARROW_WARPS;
     struct Shared {
         float4 sums[TOKENS][SEGMENTS][4 * TILES];
     };
 
     template <class Before>
     static INLINE void multiply(Shared& shared, const Tile& tile, const Tokens& tokens, Before before_input) {
-        if (tile.weights) with_type(tile.type, [&](auto type) {
-            _Pragma("unroll 1") for (u32 segment = warp() / TILES; segment < SEGMENTS; segment += NARROW_WARPS / TILES) {
+        if (!tile.weights) before_input();
+        else with_type(tile.type, [&](auto type) {
+            // Every warp has a first segment.
+            const u32 first = warp() / TILES;
+            _Pragma("unroll 1") for (u32 later = 0; later < SEGMENTS && first + later < SEGMENTS; later += NARROW_WARPS / TILES) {
+                const u32 segment = first + later;
                 const Held<decltype(type)> held(tile.weights, segment);
-                before_input();
-                _Pragma("unroll 1") for (u32 token = 0; token < tokens.count; token++) {
+                if (later == 0) before_input();
+                _Pragma("unroll 1") for (u32 token = 0; token < (TOKENS == 1 ? 1 : tokens.count); token++) {
                     const float2 sums = held.times(tokens.input, tokens.start(token) + 256 * segment);
                     if (lane() % 4 == 3) ((float2*)shared.sums[token][segment])[warp() % TILES * 8 + lane() / 4] = sums;
                 }
             }
         });
-        before_input();
         __syncthreads();
     }
 
@@ -46,7 +54,16 @@ struct Narrow {
         }
         return sum;
     }
+
+    static INLINE float one(const Shared& shared, u32 token, u32 row) {
+        float sum = 0.0f;
+        UNROLL for (u32 segment = 0; segment < SEGMENTS; segment++) sum += ((const float*)shared.sums[token][segment])[row];
+        return sum;
+    }
 };
+
+using Lone = Segmented<1>;
+using Narrow = Segmented<NARROW_TOKENS>;
 
 #if HAS_WIDE
 struct Wide {
@@ -88,6 +105,7 @@ struct Wide {
     }
 
     static INLINE float4 four(const Shared& shared, u32 token, u32 row) { return shared.sums[token][row / 4]; }
+    static INLINE float one(const Shared& shared, u32 token, u32 row) { return ((const float*)shared.sums[token])[row]; }
 };
 #endif
 
@@ -97,10 +115,10 @@ INLINE Tile tile_of(const Weights& matrix, u64 base, u32 index) {
     return {16 * index < matrix.rows ? weights : nullptr, matrix.type_id};
 }
 
-// Calls `use(token, row)` for each four of a block's ROWS rows, if they are among the first `rows`.
-template <class Form, u32 ROWS, class Use>
-INLINE void for_fours(u32 tokens, u32 rows, Use use) {
-    _Pragma("unroll 1") for (u32 i = 4 * threadIdx.x; i < ROWS * tokens; i += 4 * Form::THREADS) {
+// Calls `use(token, row)` for each N of a block's ROWS rows, if they are among the first `rows`.
+template <class Form, u32 ROWS, u32 N, class Use>
+INLINE void for_rows(u32 tokens, u32 rows, Use use) {
+    _Pragma("unroll 1") for (u32 i = N * threadIdx.x; i < ROWS * tokens; i += N * Form::THREADS) {
         if (i % ROWS < rows) use(i / ROWS, i % ROWS);
     }
 }
@@ -121,7 +139,7 @@ INLINE void project(const ProjectArgs& a) {
     const u32 first = blockIdx.y * Form::TOKENS, rows = matrix.rows - ROWS * block;
     const Tokens tokens = {a.input, nullptr, 1, first, min(Form::TOKENS, a.tokens - first)};
     Form::multiply(shared, tile_of(matrix, 0, block * Form::TILES + warp() % Form::TILES), tokens, [] { await_previous_kernel(); });
-    for_fours<Form, ROWS>(tokens.count, rows, [&](u32 token, u32 row) {
+    for_rows<Form, ROWS, 4>(tokens.count, rows, [&](u32 token, u32 row) {
         // A vocabulary's size may be odd, so rows are stored one by one.
         float* out = a.output + size_t(first + token) * a.output_stride + column + ROWS * block + row;
         const float4 four = Form::four(shared, token, row);
@@ -134,26 +152,25 @@ INLINE void project(const ProjectArgs& a) {
     });
 }
 
-// The items of a launch. A shared expert has no list: its items are the tokens in order. Loads go through
-// L2, so that even before `await_previous_kernel` they cannot see an older layer's.
-template <class Form>
-struct Items {
-    const ExpertArgs& a;
-
-    INLINE u32 begin() const { return a.items ? __ldcg(a.bounds) : 0; }
-    INLINE u32 end() const { return a.items ? __ldcg(a.bounds + 1) : (a.tokens + Form::TOKENS - 1) / Form::TOKENS; }
-
-    INLINE Item operator[](u32 index) const {
-        if (!a.items) return {a.blob, index * Form::TOKENS, u16(min(Form::TOKENS, a.tokens - index * Form::TOKENS))};
-        const Item* from = a.items + index;
-        return {__ldcg(&from->blob), __ldcg(&from->first), __ldcg(&from->count), __ldcg(&from->pulled)};
+// Calls `use` with each of this block's items. A shared expert has no list: its items are the tokens in order. Loads
+// go through L2, so that even before `await_previous_kernel` they cannot see an older layer's.
+template <class Form, class Use>
+INLINE void for_items(const ExpertArgs& a, Use use) {
+    const auto item_at = [&](u32 index) -> Item {
+        if (!a.items) return {a.blob, index * Form::TOKENS, min(Form::TOKENS, a.tokens - index * Form::TOKENS)};
+        const uint4 words = __ldcg((const uint4*)(a.items + index));
+        return {u64(words.y) << 32 | words.x, words.z, words.w};
+    };
+    // The list mostly starts at 0, so that item is asked for together with the bounds.
+    Item item = item_at(blockIdx.y);
+    const u32 begin = a.items ? __ldcg(a.bounds) : 0, end = a.items ? __ldcg(a.bounds + 1) : (a.tokens + Form::TOKENS - 1) / Form::TOKENS;
+    _Pragma("unroll 1") for (u32 index = begin + blockIdx.y; index < end; index += gridDim.y) {
+        if (index != blockIdx.y) item = item_at(index);
+        use(item);
+        // For a lone token, the grid has blocks for every item.
+        if (Form::TOKENS == 1) break;
+        __syncthreads();
     }
-};
-
-// Asks for this block's share of a matrix.
-INLINE void prefetch_share(const Weights& matrix, u64 blob) {
-    const u32 bytes = matrix.rows / 16 * matrix.tile_bytes, share = bytes / gridDim.x / 16 * 16;
-    prefetch((const u8*)(blob + matrix.at) + blockIdx.x * share, share);
 }
 
 // Grid: (blocks of rows; any number, which share out the items). The first half of a block's tiles
@@ -162,49 +179,52 @@ template <class Form>
 INLINE void gate_up(const ExpertArgs& a) {
     constexpr u32 HALF = Form::TILES / 2, ROWS = 16 * HALF;
     __shared__ typename Form::Shared shared;
-    // A shared expert's weights are known before its input.
-    a.items ? await_previous_kernel() : admit_next_kernel();
+    // A shared expert runs beside the routed ones. Their `gate_up` admits it, by when its input is complete; the
+    // fence drops what L1 may have kept of an earlier one.
+    a.items ? await_previous_kernel() : (admit_next_kernel(), __threadfence());
     const u32 mine = warp() % Form::TILES, first_row = ROWS * blockIdx.x;
-    const Items<Form> items = {a};
-    _Pragma("unroll 1") for (u32 index = items.begin() + blockIdx.y, end = items.end(); index < end; index += gridDim.y) {
-        const Item item = items[index];
-        // Memory stays busy while the first segments are multiplied, and until `down` has started.
-        if (Form::TOKENS == NARROW_TOKENS && !item.pulled && warp() < 3) prefetch_share(warp() == 0 ? a.gate : warp() == 1 ? a.up : a.down, item.blob);
+    for_items<Form>(a, [&](const Item& item) {
         const Tile tile = tile_of(mine < HALF ? a.gate : a.up, item.blob, HALF * blockIdx.x + mine % HALF);
-        Form::multiply(shared, tile, {a.input, a.pairs, a.experts_used, item.first, item.count}, [&] { if (!a.items) await_previous_kernel(); });
-        for_fours<Form, ROWS>(item.count, a.gate.rows - first_row, [&](u32 token, u32 row) {
-            const float4 g = Form::four(shared, token, row), u = Form::four(shared, token, ROWS + row);
-            const float4 hidden = {swiglu(g.x, u.x), swiglu(g.y, u.y), swiglu(g.z, u.z), swiglu(g.w, u.w)};
+        const Tokens lone = {a.input, nullptr, 1, 0, 1}, listed = {a.input, a.pairs, a.experts_used, item.first, item.count};
+        Form::multiply(shared, tile, Form::TOKENS == 1 ? lone : listed, [] {});
+        // A narrow block has threads to spare.
+        constexpr u32 N = Form::TOKENS <= NARROW_TOKENS ? 1 : 4;
+        for_rows<Form, ROWS, N>(item.count, a.gate.rows - first_row, [&](u32 token, u32 row) {
+            float hidden[N];
+            UNROLL for (u32 i = 0; i < N; i++) hidden[i] = swiglu(Form::one(shared, token, row + i), Form::one(shared, token, ROWS + row + i));
             emit(a.hidden, size_t(item.first + token) * a.gate.rows + first_row + row, hidden);
         });
-        __syncthreads();
-    }
+    });
+    if (!a.items) await_previous_kernel();
 }
 
-// Grid: as for `gate_up`, which runs just before it.
+// Grid: as for `gate_up`.
 template <class Form>
 INLINE void down(const ExpertArgs& a) {
     constexpr u32 ROWS = 16 * Form::TILES;
     __shared__ typename Form::Shared shared;
+    __shared__ u32 targets[Form::TOKENS];
     const u32 first_row = ROWS * blockIdx.x;
     admit_next_kernel();
     // `gate_up` admits this kernel only once the items are complete.
-    const Items<Form> items = {a};
-    _Pragma("unroll 1") for (u32 index = items.begin() + blockIdx.y, end = items.end(); index < end; index += gridDim.y) {
-        const Item item = items[index];
+    for_items<Form>(a, [&](const Item& item) {
+        const u32 target = a.pairs && threadIdx.x < item.count ? __ldcg(a.pairs + item.first + threadIdx.x) : item.first + threadIdx.x;
         const Tile tile = tile_of(a.down, item.blob, Form::TILES * blockIdx.x + warp() % Form::TILES);
-        Form::multiply(shared, tile, {a.hidden, nullptr, 1, item.first, item.count}, [] { await_previous_kernel(); });
-        for_fours<Form, ROWS>(item.count, a.down.rows - first_row, [&](u32 token, u32 row) {
-            *(float4*)(a.rows + size_t(a.pairs ? a.pairs[item.first + token] : item.first + token) * a.down.rows + first_row + row) = Form::four(shared, token, row);
+        Form::multiply(shared, tile, {a.hidden, nullptr, 1, item.first, item.count}, [&] {
+            if (threadIdx.x < item.count) targets[threadIdx.x] = target;
+            await_previous_kernel();
         });
-        __syncthreads();
-    }
+        for_rows<Form, ROWS, 4>(item.count, a.down.rows - first_row, [&](u32 token, u32 row) {
+            *(float4*)(a.rows + size_t(targets[token]) * a.down.rows + first_row + row) = Form::four(shared, token, row);
+        });
+    });
     await_previous_kernel();
 }
 
 #define JOIN(A, B) A##B
 #define NAMED(STEP, FORM) JOIN(STEP, FORM)
 
+KERNEL __launch_bounds__(Lone::THREADS, NARROW_BLOCKS) NAMED(STEP, _lone)(const ARGS a) { STEP<Lone>(a); }
 KERNEL __launch_bounds__(Narrow::THREADS, NARROW_BLOCKS) NAMED(STEP, _narrow)(const ARGS a) { STEP<Narrow>(a); }
 #if HAS_WIDE
 KERNEL __launch_bounds__(Wide::THREADS, 2) NAMED(STEP, _wide)(const ARGS a) { STEP<Wide>(a); }

@@ -9,25 +9,36 @@ struct Convolution {
 
     INLINE float* history(u32 slot) const { return a.histories + size_t(slot) * a.slot_floats; }
 
-    INLINE float input(u32 back, u32 channel) const {
-        if (back <= at.offset) return a.inputs[size_t(token - back) * a.stride + channel];
-        return at.state == NO_SLOT ? 0.0f : history(at.state)[((a.taps - 1) * a.dilation + at.offset - back) * a.channels + channel];
+    // The inputs of the token `back` before this one. None stands for zeros.
+    INLINE const float* row(u32 back) const {
+        const float* kept = history(at.state) + ((a.taps - 1) * a.dilation + at.offset - back) * a.channels;
+        return back <= at.offset ? a.inputs + size_t(token - back) * a.stride : at.state == NO_SLOT ? nullptr : kept;
+    }
+
+    INLINE float4 inputs(u32 back, u32 first) const {
+        const float* x = row(back);
+        return x ? float4{x[first], x[first + 1], x[first + 2], x[first + 3]} : float4{};
+    }
+
+    // What is known before the inputs are.
+    INLINE void prefetch_constants(u32 first) const {
+        prefetch(a.weights + first * a.taps);
+        for (u32 back = at.offset + 1; back <= (a.taps - 1) * a.dilation && at.state != NO_SLOT; back++) prefetch(row(back) + first);
     }
 
     // Of four channels, through SiLU.
     INLINE float4 apply(u32 first) const {
-        float sums[4] = {};
+        float4 sums = {};
         _Pragma("unroll 4") for (u32 tap = 0; tap < a.taps; tap++) {
-            UNROLL for (u32 i = 0; i < 4; i++) {
-                sums[i] = fmaf(a.weights[(first + i) * a.taps + tap], input((a.taps - 1 - tap) * a.dilation, first + i), sums[i]);
-            }
+            const float* w = a.weights + first * a.taps + tap;
+            const float4 x = inputs((a.taps - 1 - tap) * a.dilation, first);
+            sums = {fmaf(w[0], x.x, sums.x), fmaf(w[a.taps], x.y, sums.y), fmaf(w[2 * a.taps], x.z, sums.z), fmaf(w[3 * a.taps], x.w, sums.w)};
         }
         const u32 kept = at.keep == NO_SLOT ? 0 : (a.taps - 1) * a.dilation;
         _Pragma("unroll 3") for (u32 row = 0; row < kept; row++) {
-            const u32 back = kept - 1 - row;
-            *(float4*)(history(at.keep) + row * a.channels + first) = {input(back, first), input(back, first + 1), input(back, first + 2), input(back, first + 3)};
+            *(float4*)(history(at.keep) + row * a.channels + first) = inputs(kept - 1 - row, first);
         }
-        return {silu(sums[0]), silu(sums[1]), silu(sums[2]), silu(sums[3])};
+        return {silu(sums.x), silu(sums.y), silu(sums.z), silu(sums.w)};
     }
 };
 
@@ -40,18 +51,21 @@ KERNEL __launch_bounds__(128) prepare_delta(const DeltaArgs a) {
     admit_next_kernel();
     const u32 token = blockIdx.y, first = 4 * (128 * blockIdx.x + threadIdx.x);
     const Convolution convolution = {a.convolution, token, a.tokens[token]};
+    const bool starts_value = first >= 2 * DELTA_KEYS && first < DELTA_CHANNELS && first % DELTA_SIZE == 0;
+    const u32 head = starts_value ? (first - 2 * DELTA_KEYS) / DELTA_SIZE : 0;
+    const float decay = a.decay[head], step_bias = a.step_bias[head];
+    if (first < DELTA_CHANNELS) convolution.prefetch_constants(first);
     await_previous_kernel();
     if (first >= DELTA_CHANNELS) return;
+    const float* gates = convolution.row(0) + DELTA_CHANNELS + DELTA_VALUES + head;
+    const float beta = gates[0], alpha = gates[DELTA_VALUE_HEADS] + step_bias;
     const float4 x = convolution.apply(first);
     const float length = sqrtf(team_sum<DELTA_SIZE / 4>(add_dot(0.0f, x, x)) + 1e-6f);
     const float gain = first >= 2 * DELTA_KEYS ? 1.0f : first >= DELTA_KEYS ? 1.0f / length : 1.0f / (length * sqrtf(DELTA_SIZE));
     *(float4*)(a.convolved + size_t(token) * DELTA_CHANNELS + first) = x * gain;
-    if (first >= 2 * DELTA_KEYS && first % DELTA_SIZE == 0) {
-        const u32 head = (first - 2 * DELTA_KEYS) / DELTA_SIZE;
-        const float* beta = a.convolution.inputs + size_t(token) * a.convolution.stride + DELTA_CHANNELS + DELTA_VALUES + head;
-        const float alpha = beta[DELTA_VALUE_HEADS] + a.step_bias[head];
+    if (starts_value) {
         const float softplus = alpha > 20.0f ? alpha : log1pf(expf(alpha));
-        ((float2*)a.gates)[token * DELTA_VALUE_HEADS + head] = {expf(a.decay[head] * softplus), sigmoid(*beta)};
+        ((float2*)a.gates)[token * DELTA_VALUE_HEADS + head] = {expf(decay * softplus), sigmoid(beta)};
     }
 }
 
@@ -142,6 +156,7 @@ KERNEL __launch_bounds__(128) convolve_ngrams(const RecallArgs a) {
     admit_next_kernel();
     const u32 token = blockIdx.y, first = 4 * (128 * blockIdx.x + threadIdx.x);
     const Convolution convolution = {a.convolution, token, a.tokens[token]};
+    if (first < STREAMS * HIDDEN) convolution.prefetch_constants(first);
     await_previous_kernel();
     if (first >= STREAMS * HIDDEN) return;
     float4& x = *(float4*)(a.residual + size_t(token) * STREAMS * HIDDEN + first);

@@ -53,9 +53,22 @@ struct Hidden {
     INLINE Hidden normed(const Hidden& weights, float epsilon) const { return times(gain(epsilon), weights); }
 };
 
+// What `plan` decided for a token. It has ended before any kernel behind its `gate_up` starts, so this may be read early.
+struct Routing {
+    u32 posted[2], owners[EXPERTS_USED];
+    float weights[EXPERTS_USED];
+
+    INLINE void load(const NormArgs& a, u32 token) {
+        UNROLL for (u32 helper = CPU; helper <= PEER; helper++) posted[helper] = __ldcg(&a.tally->posted[helper]);
+        UNROLL for (u32 rank = 0; rank < EXPERTS_USED; rank++) {
+            const Pick* pick = a.picks + token * EXPERTS_USED + rank;
+            owners[rank] = __ldcg(&pick->owner), weights[rank] = __ldcg(&pick->weight);
+        }
+    }
+};
+
 // Thread 0 waits for the helpers that were given work.
-INLINE void await_helpers(const NormArgs& a) {
-    const u32 posted[2] = {a.tally->posted[CPU], a.tally->posted[PEER]};
+INLINE void await_helpers(const NormArgs& a, const u32 (&posted)[2]) {
     if (!posted[CPU] && !posted[PEER]) return;
     UNROLL for (u32 helper = CPU; helper <= PEER; helper++) {
         if (threadIdx.x || !posted[helper]) continue;
@@ -77,20 +90,18 @@ KERNEL mark_time(const MarkArgs a) {
 }
 
 // All rows are asked for before the first is used, since a helper's cross the link.
-INLINE Hidden weighted_rows(const NormArgs& a, const float* const (&helper_rows)[2], u32 token) {
-    Pick picks[EXPERTS_USED];
-    UNROLL for (u32 rank = 0; rank < EXPERTS_USED; rank++) picks[rank] = a.picks[token * EXPERTS_USED + rank];
-    await_helpers(a);
+INLINE Hidden weighted_rows(const NormArgs& a, const Routing& routing, const float* const (&helper_rows)[2], u32 token) {
+    await_helpers(a, routing.posted);
     return Hidden::of([&](u32 n) {
         float4 rows[EXPERTS_USED], sum = {};
         UNROLL for (u32 rank = 0; rank < EXPERTS_USED; rank++) {
-            const u32 owner = picks[rank].owner;
+            const u32 owner = routing.owners[rank];
             const float* base = owner == STAGE ? a.rows : owner == CPU ? helper_rows[CPU] : helper_rows[PEER];
             const float4* from = (const float4*)(base + size_t(token * EXPERTS_USED + rank) * HIDDEN + Hidden::index(n));
             rows[rank] = owner == STAGE ? *from : __ldcv(from);
         }
         const float4 shared = SHARED_EXPERT ? *(const float4*)(a.shared_rows + size_t(token) * HIDDEN + Hidden::index(n)) : float4{};
-        UNROLL for (u32 rank = 0; rank < EXPERTS_USED; rank++) sum = add_scaled(sum, picks[rank].weight, rows[rank]);
+        UNROLL for (u32 rank = 0; rank < EXPERTS_USED; rank++) sum = add_scaled(sum, routing.weights[rank], rows[rank]);
         return SHARED_EXPERT ? add_scaled(sum, a.shared_weights[token], shared) : sum;
     });
 }
@@ -108,15 +119,17 @@ KERNEL __launch_bounds__(NORM_THREADS) add_and_norm(const NormArgs a) {
     UNROLL for (u32 s = 0; s < STREAMS; s++) {
         if (a.weights) weights[s] = Hidden::at(a.weights + s * HIDDEN);
     }
+    Routing routing;
+    if (a.rows) routing.load(a, token);
     await_previous_kernel();
 
     // Even with no outputs, the first block waits for the last layer's helpers.
-    if (!is_real && a.rows && blockIdx.x == 0) await_helpers(a);
+    if (!is_real && a.rows && blockIdx.x == 0) await_helpers(a, routing.posted);
     if (!is_real) return;
     const size_t start = size_t(token) * STREAMS * HIDDEN;
     UNROLL for (u32 s = 0; s < STREAMS; s++) x[s] = Hidden::at(a.residual + start + s * HIDDEN);
     if (a.rows) {
-        const Hidden sum = weighted_rows(a, helper_rows, token);
+        const Hidden sum = weighted_rows(a, routing, helper_rows, token);
         UNROLL for (u32 s = 0; s < STREAMS; s++) {
             const float scale = STREAMS > 1 ? a.scale * a.injections[token * STREAMS + s] : a.scale;
             x[s] = Hidden::of([&](u32 n) { return add_scaled(x[s].fours[n], scale, sum.fours[n]); });

@@ -60,9 +60,21 @@ INLINE u32 pull_count(u32 misses, float share) {
     return fewer + (float(fewer + 1) * (1.0f - share) < float(misses - fewer) * share);
 }
 
-INLINE void copy_chunks(u64 to, const void* from, size_t bytes) {
-    for (size_t i = threadIdx.x; i < bytes / 16; i += blockDim.x) ((uint4*)to)[i] = ((const uint4*)from)[i];
-}
+// A block's copy of some bytes, if there are any. Each thread's first chunk is loaded long before it is stored.
+struct Copy {
+    const uint4* from;
+    u32 chunks;
+    uint4 first;
+
+    INLINE Copy(const void* bytes, size_t count) : from((const uint4*)bytes), chunks(bytes ? count / 16 : 0) {
+        if (threadIdx.x < chunks) first = from[threadIdx.x];
+    }
+
+    INLINE void store(u64 to) const {
+        if (threadIdx.x < chunks) ((uint4*)to)[threadIdx.x] = first;
+        for (u32 i = blockDim.x + threadIdx.x; i < chunks; i += blockDim.x) ((uint4*)to)[i] = from[i];
+    }
+};
 
 // Lists are filled in whatever order the threads arrive: a row's bits do not depend on its place.
 struct Lists {
@@ -70,6 +82,7 @@ struct Lists {
     // Where the expert's next pair goes in its owner's list.
     u32 cursors[EXPERTS];
     u8 owners[EXPERTS];
+    u16 picks[PLAN_PICKS_TOKENS * EXPERTS_USED];
     u32 pairs[3], jobs[2];
     u32 items[MAX_BATCHES + 1];
     // A bit for each expert: it could be pulled; the next router likes it; and it would be a miss there.
@@ -103,13 +116,11 @@ struct Choice {
     }
 };
 
-INLINE void post_orders(const RouteArgs& a, const Frame& frame, const Lists& lists) {
-    const size_t values = size_t(a.tokens) * HIDDEN;
+INLINE void post_orders(const RouteArgs& a, const Frame& frame, const Lists& lists, const Copy& blocks, const Copy& floats) {
     UNROLL for (u32 helper = CPU; helper <= PEER; helper++) {
         if (!lists.jobs[helper]) continue;
         const Link& link = frame.links[helper];
-        if (a.input.blocks) copy_chunks(link.blocks, a.input.blocks, values / 32 * sizeof(Block));
-        if (a.input.floats) copy_chunks(link.floats, a.input.floats, values * sizeof(float));
+        blocks.store(link.blocks), floats.store(link.floats);
         if (threadIdx.x < 3) ((u32*)link.counts)[threadIdx.x] = threadIdx.x == 0 ? a.tokens : threadIdx.x == 1 ? lists.jobs[helper] : lists.pairs[helper];
     }
     __syncthreads();
@@ -139,6 +150,8 @@ KERNEL __launch_bounds__(PLAN_THREADS) plan(const RouteArgs a) {
     const bool cut_short = __syncthreads_or(threadIdx.x == 0 && a.watches_abort && is_aborted(*a.frame));
     await_previous_kernel();
     const bool aborted = cut_short || a.tally->aborted;
+    const size_t values = size_t(a.tokens) * HIDDEN;
+    const Copy blocks(a.input.blocks, values / 32 * sizeof(Block)), floats(a.input.floats, values * sizeof(float));
 
     if (a.picked) {
         for (u32 pair = threadIdx.x; pair < pairs; pair += blockDim.x) atomicAdd(&lists.tokens[a.picks[pair].expert], 1);
@@ -146,7 +159,7 @@ KERNEL __launch_bounds__(PLAN_THREADS) plan(const RouteArgs a) {
         for (u32 row = warp(); row < (forecasts ? 2 : 1) * a.tokens; row += blockDim.x / 32) {
             if (row < a.tokens) {
                 const u32 picked = pick(a, row);
-                if (lane() < EXPERTS_USED) atomicAdd(&lists.tokens[picked], 1);
+                if (lane() < EXPERTS_USED) atomicAdd(&lists.tokens[picked], 1), lists.picks[row * EXPERTS_USED + lane()] = picked;
             } else {
                 const u32 likely = top_experts(a.logits + (row - a.tokens) * a.logit_stride + EXPERTS);
                 if (lane() < EXPERTS_USED) atomicOr(&lists.forecast[likely / 32], 1u << likely % 32);
@@ -189,10 +202,10 @@ KERNEL __launch_bounds__(PLAN_THREADS) plan(const RouteArgs a) {
     const u64 blob = (choice.pulled ? frame.store : choice.batch ? frame.staging : frame.slots) + offset_of(choice.place);
     if (items) first_item += items_before(choice.batch);
     for (u32 i = 0; i < items; i++) {
-        a.items[first_item + i] = {blob, first + i * a.item_tokens, u16(min(a.item_tokens, choice.tokens - i * a.item_tokens)), choice.pulled};
+        a.items[first_item + i] = {blob, first + i * a.item_tokens, min(a.item_tokens, choice.tokens - i * a.item_tokens)};
     }
     for (u32 pair = threadIdx.x; pair < pairs && !aborted; pair += blockDim.x) {
-        const u32 picked = a.picks[pair].expert, its_owner = lists.owners[picked];
+        const u32 picked = a.picked ? a.picks[pair].expert : lists.picks[pair], its_owner = lists.owners[picked];
         (its_owner == STAGE ? a.pairs : (u32*)frame.links[its_owner].pairs)[atomicAdd(&lists.cursors[picked], 1)] = pair;
         a.picks[pair].owner = its_owner;
     }
@@ -201,7 +214,7 @@ KERNEL __launch_bounds__(PLAN_THREADS) plan(const RouteArgs a) {
         if (frame.wait_for_copies) a.tally->copy_wait_ns += atomicExch(&a.tally->layer_copy_wait_ns, 0);
         if (a.progress) *(volatile u64*)a.progress = frame.window << 16 | a.layer;
     }
-    post_orders(a, frame, lists);
+    post_orders(a, frame, lists, blocks, floats);
     __syncwarp();
     if (coming_misses.x && threadIdx.x < FORECAST_EXPERTS) {
         ((volatile u64*)frame.links[CPU].forecast)[threadIdx.x] = (frame.window << 16 | a.layer + 1) << 32 | lists.forecast_places[threadIdx.x];

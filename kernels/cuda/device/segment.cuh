@@ -79,7 +79,7 @@ struct Held<W, false> {
 
     INLINE int clamped(int group) const { return COLS % 256 ? min(group, groups - 1) : group; }
 
-    INLINE float2 times(const Activations& input, size_t start) const {
+    INLINE float2 times(const Activations& input, u32 start) const {
         const int g = lane() / 4, t = lane() % 4;
         const Block* blocks = input.blocks + start / 32;
         const uint2 q = {blocks[clamped(g)].q[t], blocks[clamped(g)].q[4 + t]};
@@ -110,7 +110,7 @@ struct Held<W, true> {
 
     INLINE int pair(int step) const { return 4 * (COLS % 256 ? min(step, steps - 1) : step) + lane() % 4; }
 
-    INLINE float2 times(const Activations& input, size_t start) const {
+    INLINE float2 times(const Activations& input, u32 start) const {
         float sums[2] = {};
         UNROLL for (int step = 0; step < 32; step++) {
             const float2 x = ((const float2*)(input.floats + start))[pair(step)];

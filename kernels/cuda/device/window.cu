@@ -17,13 +17,14 @@ KERNEL __launch_bounds__(256) copy_ranges(const CopyArgs a) {
 // Grid: any.
 KERNEL __launch_bounds__(256) begin_window(const BeginArgs a) {
     await_previous_kernel();
+    const u64 began_ns = clock_ns();
     const uint2 sizes = __ldcv((const uint2*)&((const Frame*)a.frame.from)->pages);
     copy_range(a.residual, a.residual.bytes);
     copy_range(a.frame, a.frame.bytes + 4 * sizes.x);
     for (u32 i = grid_thread(); i < sizes.y; i += grid_threads()) {
         *(uint4*)&a.table[__ldcv(a.changed + i)] = __ldcv((const uint4*)a.changes + i);
     }
-    if (grid_thread() == 0) *a.tally = {};
+    if (grid_thread() == 0) *a.tally = {}, a.tally->began_ns = began_ns;
     if (grid_thread() < a.output_rows) a.best[grid_thread()] = {};
 }
 
@@ -70,6 +71,7 @@ KERNEL __launch_bounds__(512) end_window(const EndArgs a) {
     if (threadIdx.x < sizeof(Tally) / 8) ((u64*)a.report)[threadIdx.x] = ((const u64*)a.tally)[threadIdx.x];
     __syncthreads();
     if (threadIdx.x == 0) {
+        a.report->busy_ns = clock_ns() - a.tally->began_ns;
         __threadfence_system();
         *(volatile u64*)a.finished = a.frame->stamp;
     }

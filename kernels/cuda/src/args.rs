@@ -13,6 +13,8 @@ shared! {
         MOST_MATRICES = 5;
         NO_SLOT = u32::MAX as usize;
         NORM_THREADS = 512;
+        /// Up to this many tokens, `plan` picks their experts itself.
+        PLAN_PICKS_TOKENS = 16;
         /// The most batches that a layer's experts are streamed in.
         MAX_BATCHES = 32;
         FORECAST_EXPERTS = terrace_proto::FORECAST_EXPERTS;
@@ -53,16 +55,15 @@ shared! {
     struct Item {
         blob: u64,
         first: u32,
-        count: u16,
-        /// The blob is in host memory.
-        pulled: u16,
+        count: u32,
     }
 
     struct ExpertArgs {
         gate: Weights,
         up: Weights,
         down: Weights,
-        /// If not set, every token goes to the shared expert at `blob`, and there are no bounds or pairs.
+        /// As long as the grid is high, at least. If not set, every token goes to the shared expert at `blob`,
+        /// and there are no bounds or pairs.
         items: Ptr<Item>,
         blob: u64,
         tokens: u32,
@@ -172,6 +173,9 @@ shared! {
     struct Tally {
         helper_wait_ns: [u64; 2],
         copy_wait_ns: u64,
+        /// On the card's clock: when the pass began, and at its end how long it took.
+        began_ns: u64,
+        busy_ns: u64,
         layer_copy_wait_ns: u64,
         /// Before, between and after a layer's stream waits.
         marks_ns: [u64; 3],

@@ -46,16 +46,20 @@ impl Kernels {
         tiles: usize,
         args: AttentionArgs,
     ) -> [Launch<AttentionArgs>; 3] {
-        let shapes = &self.shapes;
+        let (shapes, values) = (&self.shapes, self.shapes.heads * self.shapes.head_size);
         let (attend, merge) = match form {
             AttentionForm::Pieces => {
                 let beside = (2 * self.card.multiprocessors / (shapes.kv_heads * tiles)).max(8);
                 let grid = [beside.min(args.parts as usize), shapes.kv_heads, tiles];
-                (launch(self.attend_pieces, grid, 128, args), self.merge_pieces)
+                (
+                    launch(self.attend_pieces, grid, 128, args),
+                    launch(self.merge_pieces, [values.div_ceil(128), tokens, 1], 32, args),
+                )
             }
-            AttentionForm::Whole => {
-                (launch(self.attend_whole, [shapes.kv_heads, tiles, 1], 128, args), self.merge_whole)
-            }
+            AttentionForm::Whole => (
+                launch(self.attend_whole, [shapes.kv_heads, tiles, 1], 128, args),
+                by_fours(self.merge_whole, values, tokens, args),
+            ),
         };
         [
             launch(
@@ -65,7 +69,7 @@ impl Kernels {
                 args,
             ),
             attend,
-            by_fours(merge, shapes.heads * shapes.head_size, tokens, args),
+            merge,
         ]
     }
 
@@ -120,7 +124,7 @@ impl Kernels {
     }
 
     pub fn route(&self, args: RouteArgs) -> impl Iterator<Item = Launch<RouteArgs>> + use<> {
-        let picked = args.tokens > 16;
+        let picked = args.tokens as usize > PLAN_PICKS_TOKENS;
         let args = RouteArgs { picked: picked.into(), ..args };
         let pick = launch(self.pick_experts, [(args.tokens as usize).div_ceil(8), 1, 1], 256, args);
         picked.then_some(pick).into_iter().chain([launch(

@@ -6,9 +6,11 @@ use crate::args::{ExpertArgs, NARROW_TOKENS, ProjectArgs, WIDE_TILES, WIDE_TOKEN
 use crate::launch::launch;
 use crate::{Kernels, Launch};
 
-/// The two forms of a product; see `device/product.cu`.
+/// The forms of a product; see `device/product.cu`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Form {
+    /// For a window of one token only.
+    Lone,
     Narrow,
     /// For quantized types only.
     Wide,
@@ -17,25 +19,30 @@ pub enum Form {
 impl Form {
     /// A wide product has too few blocks to fill a card until there are many tokens.
     pub fn of_trunk(matrices: &[Shape], tokens: usize) -> Self {
-        if tokens <= 48 || has_floats(matrices) { Self::Narrow } else { Self::Wide }
+        Self::choose(matrices, tokens, tokens > 48)
     }
 
-    /// For `pairs` tokens spread over a layer's `experts`.
-    pub fn of_experts(layout: &ExpertLayout, pairs: usize, experts: usize) -> Self {
-        if pairs <= 6 * experts || has_floats(&layout.shapes()) { Self::Narrow } else { Self::Wide }
+    /// For tokens that each go to `used` of a layer's `experts`.
+    pub fn of_experts(layout: &ExpertLayout, tokens: usize, used: usize, experts: usize) -> Self {
+        Self::choose(&layout.shapes(), tokens, tokens * used > 6 * experts)
+    }
+
+    fn choose(matrices: &[Shape], tokens: usize, are_many: bool) -> Self {
+        match tokens {
+            1 => Self::Lone,
+            _ if are_many && !matrices.iter().any(|shape| shape.ty.is_float()) => Self::Wide,
+            _ => Self::Narrow,
+        }
     }
 
     /// The most tokens that a block takes.
     pub fn tokens(self) -> usize {
         match self {
+            Self::Lone => 1,
             Self::Narrow => NARROW_TOKENS,
             Self::Wide => WIDE_TOKENS,
         }
     }
-}
-
-fn has_floats(matrices: &[Shape]) -> bool {
-    matrices.iter().any(|shape| shape.ty.is_float())
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -49,9 +56,9 @@ impl Step {
     /// Its function, its arguments, and its kernels by `Form`.
     fn names(self) -> (&'static str, &'static str, &'static [&'static str]) {
         match self {
-            Self::Project => ("project", "ProjectArgs", &["project_narrow", "project_wide"]),
-            Self::GateUp => ("gate_up", "ExpertArgs", &["gate_up_narrow", "gate_up_wide"]),
-            Self::Down => ("down", "ExpertArgs", &["down_narrow", "down_wide"]),
+            Self::Project => ("project", "ProjectArgs", &["project_lone", "project_narrow", "project_wide"]),
+            Self::GateUp => ("gate_up", "ExpertArgs", &["gate_up_lone", "gate_up_narrow", "gate_up_wide"]),
+            Self::Down => ("down", "ExpertArgs", &["down_lone", "down_narrow", "down_wide"]),
         }
     }
 }
@@ -82,7 +89,7 @@ impl Product {
     }
 
     pub(crate) fn kernel_names(&self) -> &'static [&'static str] {
-        &self.step.names().2[..1 + usize::from(self.has_wide())]
+        &self.step.names().2[..2 + usize::from(self.has_wide())]
     }
 
     fn has_wide(&self) -> bool {
@@ -95,7 +102,9 @@ impl Product {
         let tiles = if self.step == Step::GateUp { 4 } else { (8 / segments).clamp(1, 4) };
         let most_warps = if self.has_wide() { 16 } else { 8 };
         match form {
-            Form::Narrow => (tiles, tiles * segments.div_ceil(segments.div_ceil(most_warps / tiles))),
+            Form::Lone | Form::Narrow => {
+                (tiles, tiles * segments.div_ceil(segments.div_ceil(most_warps / tiles)))
+            }
             Form::Wide => (WIDE_TILES, WIDE_TILES),
         }
     }
@@ -155,7 +164,7 @@ impl Kernels {
         )
     }
 
-    /// Gate and up, then down. `items` is a guess at their number. `args` needs all but the matrices.
+    /// Gate and up, then down. `items` is a guess at their number, and for a lone token a bound. `args` needs all but the matrices.
     pub fn experts(
         &self,
         form: Form,
@@ -165,9 +174,10 @@ impl Kernels {
     ) -> [Launch<ExpertArgs>; 2] {
         let [gate, up, down] =
             std::array::from_fn(|i| Weights::new(layout.shapes()[i], layout.offsets[i] as u64));
-        let args =
-            ExpertArgs { gate, up, down, hidden: args.hidden.only(Formats::of([layout.down.ty])), ..args };
         let [first, second] = Product::of_experts(layout);
+
+        let hidden = args.hidden.only(Formats::of([layout.down.ty]));
+        let args = ExpertArgs { gate, up, down, hidden, ..args };
         [
             self.product(&first, form, &[2 * layout.gate.rows], items.max(1), args),
             self.product(&second, form, &[layout.down.rows], items.max(1), args),

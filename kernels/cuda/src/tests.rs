@@ -136,7 +136,10 @@ fn gpu_products_equal_the_reference() {
         let (weights, x) = (random_weights(shape, seed), random_values(tokens * shape.cols, seed));
         let expected: Vec<f32> =
             x.chunks(shape.cols).flat_map(|x| terrace_scalar::product(shape, &weights, x)).collect();
-        for form in [Form::Narrow, Form::of_trunk(&[shape], 2048)] {
+        for (form, tokens) in
+            [(Form::Lone, 1), (Form::Narrow, tokens), (Form::of_trunk(&[shape], 2048), tokens)]
+        {
+            let expected = &expected[..tokens * shape.rows];
             let matrix = (shape, bench.upload(&tiled(shape, &weights)).0);
             let args = ProjectArgs {
                 input: bench.activations(&x, Formats::of([shape.ty])),
@@ -147,7 +150,7 @@ fn gpu_products_equal_the_reference() {
             };
             let actual =
                 bench.run([bench.kernels.project(form, &[matrix], args)], args.output, expected.len());
-            assert_same_bits(&actual, &expected, format_args!("{shape:?}, {tokens} tokens, {form:?}"));
+            assert_same_bits(&actual, expected, format_args!("{shape:?}, {tokens} tokens, {form:?}"));
         }
     }
 }
@@ -166,12 +169,14 @@ fn gpu_experts_equal_the_reference() {
         let mut blob = vec![0; layout.bytes];
         layout.tile(matrices, &mut blob);
         let blob = bench.upload(&blob).0;
-        for form in [Form::Narrow, Form::of_experts(&layout, 2048, 1)] {
+        for (form, tokens) in
+            [(Form::Lone, 1), (Form::Narrow, tokens), (Form::of_experts(&layout, 2048, 1, 1), tokens)]
+        {
+            let expected = &expected[..tokens * layout.down.rows];
             let item = |first: usize| Item {
                 blob,
                 first: first as u32,
-                count: form.tokens().min(tokens - first) as u16,
-                pulled: 0,
+                count: form.tokens().min(tokens - first) as u32,
             };
             let items: Vec<_> = (0..tokens).step_by(form.tokens()).map(item).collect();
             let args = ExpertArgs {
@@ -185,8 +190,12 @@ fn gpu_experts_equal_the_reference() {
                 experts_used: 1,
                 ..ExpertArgs::default()
             };
-            let actual = bench.run(bench.kernels.experts(form, &layout, 2, args), args.rows, expected.len());
-            assert_same_bits(&actual, &expected, format_args!("{layout:?}, {tokens} tokens, {form:?}"));
+            let actual = bench.run(
+                bench.kernels.experts(form, &layout, items.len().min(2), args),
+                args.rows,
+                expected.len(),
+            );
+            assert_same_bits(&actual, expected, format_args!("{layout:?}, {tokens} tokens, {form:?}"));
         }
     }
 }

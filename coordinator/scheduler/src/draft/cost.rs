@@ -27,6 +27,8 @@ pub(crate) struct Cost {
     last: Option<(f64, f64)>,
     /// The stage's idle time before a window that was not queued ahead, in one-token windows.
     gap: f64,
+    /// What the draft layer's guesses add to a window, in the same unit.
+    guesses: f64,
 }
 
 impl Cost {
@@ -46,6 +48,12 @@ impl Cost {
         let sums = [&mut self.count, &mut self.x, &mut self.y, &mut self.dx_dx, &mut self.dx_dy];
         for (sum, term) in sums.into_iter().zip([1.0, x, y, dx * dx, dx * dy]) {
             *sum = *sum * DECAY + term;
+        }
+    }
+
+    pub fn observe_guesses(&mut self, ns: u64) {
+        if let Some((base_ns, _)) = self.line().filter(|_| ns > 0) {
+            self.guesses += ((ns as f64 / base_ns).min(1.0) - self.guesses) / 8.0;
         }
     }
 
@@ -72,6 +80,14 @@ impl Cost {
     pub fn favours_guess(&self, probability: f32) -> bool {
         let probability = f64::from(probability);
         1.0 / (1.0 - probability / 2.0) > (1.0 + probability) / (1.0 + self.slope())
+    }
+
+    /// Whether it pays to make and verify a guess of each of these probabilities in every window. `gaps` is as in `choose`.
+    pub fn favours_draft_layer(&self, probabilities: &[f32], gaps: u32) -> bool {
+        let (streams, slope) = (probabilities.len() as f64, self.slope());
+        let plain_time = 1.0 + slope * (streams - 1.0);
+        let time = plain_time + slope * streams + self.guesses + f64::from(gaps) * self.gap;
+        (streams + f64::from(probabilities.iter().sum::<f32>())) / time > streams / plain_time
     }
 
     /// How many of each request's drafts give the most tokens for the time, at most `room` in all. Any draft

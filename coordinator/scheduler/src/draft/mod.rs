@@ -26,6 +26,11 @@ pub(crate) trait Drafter: Send {
     /// Called for each new token of an answer, the last of `tokens`, with the prediction of the row that gave it.
     fn hear(&mut self, _request: RequestId, _tokens: &[u32], _prediction: Option<Prediction>) {}
 
+    /// How often the draft layer's guesses are right.
+    fn guess_rate(&self, _request: RequestId) -> f32 {
+        0.0
+    }
+
     /// Turns the present `drafts` into a forecast of those after the next token. Only probabilities count.
     fn look_ahead(&self, _request: RequestId, _drafts: &mut Vec<Draft>) {}
 

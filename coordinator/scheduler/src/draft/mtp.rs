@@ -20,8 +20,8 @@ const MOST_PRIOR: f32 = 0.98;
 #[derive(Default)]
 pub(crate) struct Mtp {
     lookup: Lookup,
-    /// For the token after each request's last.
-    contests: HashMap<RequestId, Contest>,
+    /// For the token after each request's last, if the layer was asked. `None` if its guess is of no use.
+    contests: HashMap<RequestId, Option<Contest>>,
     rates: Rates,
 }
 
@@ -59,7 +59,7 @@ impl Drafter for Mtp {
             probability: self.rates.estimate(request, class, draft.probability),
             ..draft
         };
-        let entries = self.contests.get(&request).into_iter().flat_map(|contest| contest.entries());
+        let entries = self.contests.get(&request).into_iter().flatten().flat_map(|contest| contest.entries());
         let best = entries.map(calibrated).max_by(|a, b| a.probability.total_cmp(&b.probability));
         let Some(best) = best.filter(|_| limit > 0) else { return drafts };
         match drafts.first_mut() {
@@ -75,20 +75,29 @@ impl Drafter for Mtp {
     /// Every token tests the guess at it, whether or not that was verified.
     fn hear(&mut self, request: RequestId, tokens: &[u32], prediction: Option<Prediction>) {
         let (last, contest) = (tokens[tokens.len() - 1], self.contests.remove(&request));
-        for (class, draft) in contest.into_iter().flat_map(Contest::entries) {
+        for (class, draft) in contest.into_iter().flatten().flat_map(Contest::entries) {
             self.rates.observe(request, class, draft.token == last);
         }
-        self.rates.observe(request, ANY, contest.is_some_and(|contest| contest.layer.token == last));
-        // A guess at what follows the argmax says nothing if another token was drawn.
-        if let Some(Prediction { guess, probability, .. }) = prediction.filter(|row| row.token == last) {
-            let lookup = self.lookup.draft(request, tokens, 1).pop();
-            self.contests.insert(request, Contest { layer: Draft { token: guess, probability }, lookup });
+        if let Some(contest) = contest {
+            self.rates.observe(request, ANY, contest.is_some_and(|contest| contest.layer.token == last));
         }
+        if let Some(Prediction { token, guess, probability, .. }) = prediction {
+            // A guess at what follows the argmax says nothing if another token was drawn.
+            let contest = (token == last).then(|| Contest {
+                layer: Draft { token: guess, probability },
+                lookup: self.lookup.draft(request, tokens, 1).pop(),
+            });
+            self.contests.insert(request, contest);
+        }
+    }
+
+    fn guess_rate(&self, request: RequestId) -> f32 {
+        self.rates.estimate(request, ANY, ANY_PRIOR)
     }
 
     /// A copy goes on as it does now, but one guess says little about the next: that is as good as they are on average.
     fn look_ahead(&self, request: RequestId, drafts: &mut Vec<Draft>) {
-        let probability = self.rates.estimate(request, ANY, ANY_PRIOR);
+        let probability = self.guess_rate(request);
         match &mut drafts[..] {
             [first, _, ..] => first.probability = first.probability.max(probability),
             _ => *drafts = vec![Draft { token: 0, probability }],

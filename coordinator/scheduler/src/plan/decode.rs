@@ -1,15 +1,18 @@
 //! A stream's part of a window: a first token that is known, left to the stage or guessed, and drafts.
 
 use super::Planner;
-use crate::RequestId;
 use crate::draft::{Cost, Draft};
 use crate::pipeline::{Opening, Part};
 use crate::requests::Requests;
 use crate::sequence::Sequence;
+use crate::{RequestId, Settings};
 
 /// A window of at most this many tokens runs as one CUDA graph. Drafts do not push it beyond that,
 /// unless one request alone is allowed more.
 const GRAPH_TOKENS: usize = 16;
+
+/// While its guesses do not pay, the draft layer still makes some, to show whether that has changed.
+const TRIAL_EVERY_WINDOWS: u32 = 16;
 
 /// A part, before it is known how many of its drafts go in.
 pub(super) struct Start {
@@ -64,7 +67,9 @@ impl Planner {
         can_follow.then(|| {
             let opening = Opening::Follows { row: tip.first_row + tip.span.outputs as usize - 1 };
             let mut drafts = self.start(sequence, false).drafts;
-            self.drafter.look_ahead(sequence.id, &mut drafts);
+            if tip.guesses {
+                self.drafter.look_ahead(sequence.id, &mut drafts);
+            }
             self.start_at(sequence, position, opening, 0, drafts)
         })
     }
@@ -128,8 +133,22 @@ impl Planner {
         }
     }
 
+    /// Whether the draft layer guesses in a window of these streams.
+    fn asks_draft_layer(&mut self, starts: &[Start], gaps: u32) -> bool {
+        let Settings { has_draft_layer, spec_tokens, spec_min_p, .. } = self.settings;
+        let rates: Vec<_> = starts.iter().map(|start| self.drafter.guess_rate(start.request)).collect();
+        let pays = rates.iter().any(|&rate| rate >= spec_min_p)
+            && (self.settings.is_pipelined() || self.cost.favours_draft_layer(&rates, gaps));
+        self.windows_unguessed += u32::from(!starts.is_empty());
+        let is_forced = !has_draft_layer || spec_tokens == 1 || spec_min_p == 0.0;
+        if pays || is_forced || self.windows_unguessed >= TRIAL_EVERY_WINDOWS {
+            self.windows_unguessed = 0;
+        }
+        self.windows_unguessed == 0
+    }
+
     pub(super) fn decode(
-        &self,
+        &mut self,
         starts: Vec<Start>,
         prefills: usize,
         spare_slots: usize,
@@ -138,12 +157,14 @@ impl Planner {
         let could_follow = self.settings.geometry.stages == 1
             && starts.iter().all(|start| requests.running[&start.request].is_plain_greedy());
         let sizes = self.draft_sizes(&starts, prefills, spare_slots, could_follow.into());
+        let guesses = self.asks_draft_layer(&starts, could_follow.into());
         let part = |(start, size): (Start, usize)| {
             let sequence = requests.running.get_mut(&start.request)?;
             let size = if matches!(start.opening, Opening::Follows { .. }) { 0 } else { size };
             let end = requests.pool.grow(&mut sequence.lease, start.position + 1 + size);
             let tokens = std::iter::once(start.token).chain(start.drafts.iter().map(|draft| draft.token));
-            Some(sequence.part(start.position, start.opening, tokens.take(end - start.position).collect()))
+            let tokens = tokens.take(end - start.position).collect();
+            Some(Part { guesses, ..sequence.part(start.position, start.opening, tokens) })
         };
         starts.into_iter().zip(sizes).filter_map(part).collect()
     }

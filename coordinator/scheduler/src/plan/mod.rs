@@ -22,6 +22,8 @@ pub(crate) struct Planner {
     drafter: Box<dyn Drafter>,
     cost: Cost,
     guesses: u64,
+    /// Decode windows since the draft layer last guessed.
+    windows_unguessed: u32,
     streams_until_ns: u64,
 }
 
@@ -64,6 +66,7 @@ impl Planner {
             settings,
             cost: Cost::default(),
             guesses: 0,
+            windows_unguessed: 0,
             streams_until_ns: 0,
         }
     }
@@ -94,7 +97,9 @@ impl Planner {
         if flight.prefill_tokens() > 0 {
             self.streams_until_ns = now_ns + flight.busy_ns / STREAMS_TIME_DIVISOR;
         } else {
-            self.cost.observe(flight.tokens(), flight.busy_ns, gap_ns.filter(|_| !flight.is_ahead));
+            let gap_ns = gap_ns.filter(|_| !flight.is_ahead);
+            self.cost.observe(flight.tokens(), flight.busy_ns.saturating_sub(flight.guess_ns), gap_ns);
+            self.cost.observe_guesses(flight.guess_ns);
         }
     }
 

@@ -76,6 +76,8 @@ pub struct Rig {
     pub token_ns: u64,
     /// How long a stage stands idle before a window that was not queued ahead.
     pub gap_ns: u64,
+    /// What the draft layer's guesses add.
+    pub guess_ns: u64,
     /// Without it, nothing can be parked.
     pub has_ram: bool,
     settings: Settings,
@@ -119,6 +121,7 @@ impl Rig {
             crashes: 0,
             token_ns: 100_000,
             gap_ns: 0,
+            guess_ns: 0,
             stages: (0..stages).map(|_| Stage::new(&settings)).collect(),
             has_ram: true,
             areas: (0..stages).map(|_| Cache::new(&area)).collect(),
@@ -290,6 +293,8 @@ impl Rig {
             self.crashes += 1;
             return self.kill(self.poisoned, true);
         }
+        let guesses = self.settings.has_draft_layer && !window.skips_guesses;
+        let guess_ns = if guesses { self.guess_ns } else { 0 };
         let (mut argmax, mut logits, mut draft_tokens) = (Vec::new(), Vec::new(), Vec::new());
         for (number, span) in window.spans.iter().enumerate() {
             let is_sound = !aborted && !self.spoiled.contains(&(window.id, number));
@@ -301,7 +306,7 @@ impl Rig {
             for back in (0..span.outputs as usize).rev().filter(|_| !aborted) {
                 let seen = sequence.as_ref().map_or(&[NAN_TOKEN][..], |all| &all[..all.len() - back]);
                 let row = toy::logits(seen);
-                draft_tokens.extend(self.settings.has_draft_layer.then(|| toy::guess(seen)));
+                draft_tokens.extend(guesses.then(|| toy::guess(seen)));
                 argmax.push(toy::argmax(&row));
                 logits.extend(if span.logits { row } else { vec![f32::NAN; VOCAB] });
             }
@@ -309,11 +314,12 @@ impl Rig {
         stage.argmax.clone_from(&argmax);
         self.now_ns += if window.spans[0].follows_row.is_none() { self.gap_ns } else { 0 };
         let started_ns = self.now_ns;
-        self.now_ns += 1_000_000 + self.token_ns * (tokens.len() as u64 - 1);
+        self.now_ns += 1_000_000 + guess_ns + self.token_ns * (tokens.len() as u64 - 1);
         let report = Report {
             hits: tokens.len() as u32,
             cpu_experts: 2,
             cpu_busy_ns: 2 * CPU_EXPERT_NS,
+            guess_ns,
             started_ns,
             finished_ns: self.now_ns,
             ..Report::default()

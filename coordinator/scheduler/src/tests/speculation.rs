@@ -112,6 +112,24 @@ fn the_draft_layer_is_used_unless_queueing_ahead_gains_more() {
 }
 
 #[test]
+fn the_draft_layer_guesses_seldom_while_that_does_not_pay() {
+    let guessed_share = |token_ns, guess_ns| {
+        let mut rig = Rig::new(Settings { has_draft_layer: true, ..recurrent(settings(1)) }, 1);
+        (rig.token_ns, rig.guess_ns) = (token_ns, guess_ns);
+        (1..=40).for_each(|seed| rig.serve(|| [greedy(seed, 5, 15)]));
+        let decoding: Vec<_> = rig.records.iter().filter(|record| record.prefill_tokens == 0).collect();
+        decoding.iter().filter(|record| record.report.guess_ns > 0).count() as f32 / decoding.len() as f32
+    };
+    let [cheap, dear_tokens, dear_guesses] =
+        [guessed_share(100_000, 100_000), guessed_share(900_000, 200_000), guessed_share(100_000, 900_000)];
+    assert!(cheap > 0.9, "{cheap}");
+    assert!(
+        [dear_tokens, dear_guesses].iter().all(|share| (0.05..0.2).contains(share)),
+        "{dear_tokens} {dear_guesses}"
+    );
+}
+
+#[test]
 fn the_draft_layer_feeds_the_pipeline_where_tokens_are_dear() {
     let [cheap, dear] =
         [10_000, 600_000].map(|token_ns| ahead_and_accepted(with_draft_layer(2, token_ns, 0)));

@@ -15,7 +15,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use terrace_engine::{Error, ExpertMap, Health, Outputs, Request, Status};
 use terrace_model::Model;
-use terrace_proto::WorkerId;
+use terrace_proto::{Vigil, WorkerId};
 use terrace_scheduler::{Event, RequestId, WindowRecord};
 use tokio::sync::{mpsc, oneshot, watch};
 
@@ -72,6 +72,7 @@ pub struct Shell {
     subscribers: Vec<mpsc::UnboundedSender<WindowRecord>>,
     profile: ProfileKeeper,
     reporter: Reporter,
+    vigil: Vigil,
     /// When a drain ends at the latest.
     stop_at: Option<Duration>,
 }
@@ -95,6 +96,7 @@ impl Shell {
             has_loaded: false,
             restarts: Vec::new(),
             subscribers: Vec::new(),
+            vigil: Vigil::default(),
             stop_at: None,
             settings,
             model,
@@ -146,7 +148,8 @@ impl Shell {
                 return Ok(());
             }
             let wake_at = self.began + self.next_wake();
-            if let Ok(Some(message)) = tokio::time::timeout_at(wake_at.into(), messages.recv()).await {
+            let message = tokio::time::timeout_at(wake_at.into(), messages.recv());
+            if let Ok(Some(message)) = self.vigil.watch(message).await {
                 self.handle(message)?;
             }
         }

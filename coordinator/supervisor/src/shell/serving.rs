@@ -6,7 +6,7 @@ use std::sync::Arc;
 use terrace_engine::{Error, Output, Outputs, Request, Status};
 use terrace_model::Spec;
 use terrace_proto::worker::{Finished, Parked, command, event};
-use terrace_proto::{Board, Helper, WorkerId, now_ns};
+use terrace_proto::{Board, Helper, Vigil, WorkerId, now_ns};
 use terrace_residency::Residency;
 use terrace_scheduler::{Action, Event, RequestId, Scheduler};
 use tokio::sync::mpsc;
@@ -69,6 +69,11 @@ impl Serving {
             pipeline_theta: settings.pipeline_theta,
             wrong_guess_every: settings.test.wrong_guess_every.unwrap_or(0),
             pull_shares: layout.pull_shares.clone(),
+            may_poll: layout
+                .parts
+                .values()
+                .filter(|part| !part.layers.is_empty())
+                .all(|stage| stage.device.card.is_some() && !stage.shares_hardware),
             ..terrace_scheduler::Settings::new(
                 layout.geometry,
                 layout.context_tokens,
@@ -188,6 +193,7 @@ impl Shell {
                         let news = News::Event(event::Kind::Fault(format!("--fault-on-token {token}")));
                         let _ = self.inbox.send(Message::Worker { id, epoch: self.crew[id].epoch, news });
                     }
+                    self.vigil = Vigil::after(&window);
                     self.crew.send(id, command::Kind::Window(window));
                     sent_window = true;
                 }

@@ -133,6 +133,7 @@ impl Startup {
             state_slots: layout.state_slots as u32,
             mtp_path: self.draft_layer.as_ref().map(Source::unchanged_path).transpose()?,
             direct_ngrams: settings.ple_io == PleIo::Direct,
+            no_forecast: settings.test.no_forecast,
         }))
     }
 
