@@ -27,12 +27,14 @@ class Endpoint:
 class Server(Endpoint):
     pid: int
     log: Path
+    ready_seconds: float
 
 
 @contextmanager
 def serve(terrace: str, model: str, flags: list[str]) -> Iterator[Server]:
     """A server that is ready, on free ports and with no expert profile."""
     command = [terrace, "serve", "--model", model, "--listen", "0", "--grpc-listen", "0", "--expert-profile", "off"]
+    began = time.perf_counter()
     with tempfile.NamedTemporaryFile() as file, subprocess.Popen(command + flags, stderr=file) as process:
         log = Path(file.name)
         try:
@@ -40,6 +42,6 @@ def serve(terrace: str, model: str, flags: list[str]) -> Iterator[Server]:
                 if process.poll() is not None:
                     sys.exit(log.read_text())
                 time.sleep(0.02)
-            yield Server(ready[1], process.pid, log)
+            yield Server(ready[1], process.pid, log, time.perf_counter() - began)
         finally:
             process.terminate()

@@ -11,7 +11,8 @@ INLINE float minus_infinity() { return __int_as_float(0xff800000); }
 
 // From sm_90 on, kernels start while earlier ones run, as far as the card has room. Until it has
 // awaited the one before, a kernel may read only what is constant through the window, and write
-// nothing, unless its comment gives a reason. Every kernel awaits, so that its own end stands for all earlier ones.
+// nothing, unless its comment gives a reason. Every kernel awaits, so that its own end stands for
+// all earlier ones.
 INLINE void await_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.wait;" ::: "memory");
