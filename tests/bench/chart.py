@@ -24,9 +24,9 @@ def draw(speeds: dict[str, dict[float, float]]) -> list[str]:
     shapes = [f'<rect width="{WIDTH}" height="{HEIGHT}" fill="#fff"/>']
     shapes.append(text(LEFT, 22, "Decode on the yardstick, tokens a second", "start"))
     shapes.append(text((LEFT + RIGHT) / 2, HEIGHT - 10, "experts on the card"))
-    for speed in range(0, top_speed + 1, GRID_STEP):
-        y = place(0, speed)[1]
-        shapes += [f'<path d="M{LEFT} {y:.0f}H{RIGHT}" stroke="#ddd"/>', text(LEFT - 8, y + 4, speed, "end")]
+    for level in range(0, top_speed + 1, GRID_STEP):
+        y = place(0, level)[1]
+        shapes += [f'<path d="M{LEFT} {y:.0f}H{RIGHT}" stroke="#ddd"/>', text(LEFT - 8, y + 4, level, "end")]
     shapes += [text(place(share, 0)[0], BOTTOM + 18, f"{share:g}%") for share in speeds["Terrace"]]
     for engine, line in speeds.items():
         colour, points = COLOURS[engine], [place(share, speed) for share, speed in line.items()]

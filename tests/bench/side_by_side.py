@@ -44,10 +44,10 @@ def report(part: str, engine: str, flags: str, figures: Figures) -> None:
 
 
 class Terrace:
-    """Starts servers of one model and device, and holds each to the reference's logprobs once it has been timed."""
+    """Starts servers of one model, and holds each to the reference's logprobs once it has been timed."""
 
-    def __init__(self, binary: str, model: str, device: str, probe: list[int] | str) -> None:
-        self.start = lambda flags: serve(binary, model, ["--device", device, *flags.split()])
+    def __init__(self, binary: str, model: str, common: str, probe: list[int] | str) -> None:
+        self.start = lambda flags: serve(binary, model, f"{common} {flags}".split())
         self.probe = {"prompt": probe, "max_tokens": 64, "temperature": 0, "logprobs": 5, "ignore_eos": True}
         with self.start("--expert-cache 100% --spec 1") as server:
             self.reference = self.logprobs(server)
@@ -99,13 +99,13 @@ def rival_on_card(arguments: argparse.Namespace, model: str, flags: str) -> Abst
     return serve_rival(arguments.llama_server, model, f"-ngl 99 -t {cores() - 1} {flags}")
 
 
-def on_yardstick(arguments: argparse.Namespace) -> tuple[Terrace, list[int]]:
+def on_yardstick(arguments: argparse.Namespace, common: str, probe_tokens: int) -> tuple[Terrace, list[int]]:
     chain = json.loads(Path(f"{arguments.yardstick}.chain").read_text())
-    return Terrace(arguments.terrace, arguments.yardstick, "0", chain[-2048:]), chain
+    return Terrace(arguments.terrace, arguments.yardstick, common, chain[-probe_tokens:]), chain
 
 
 def cache(arguments: argparse.Namespace) -> None:
-    terrace, chain = on_yardstick(arguments)
+    terrace, chain = on_yardstick(arguments, "--device 0", 2048)
     for share in SHARES:
         with terrace.serve(flags := f"--expert-cache {share}%") as server:
             figures: Figures = {"share": share, "greedy": {}, "sampled": {}}
@@ -128,9 +128,9 @@ def cache(arguments: argparse.Namespace) -> None:
 
 
 def context(arguments: argparse.Namespace) -> None:
-    terrace, chain = on_yardstick(arguments)
+    terrace, chain = on_yardstick(arguments, "--device 0 --max-context 32768", 16000)
     for share in [25, 100]:
-        with terrace.serve(flags := f"--expert-cache {share}% --max-context 32768") as server:
+        with terrace.serve(flags := f"--expert-cache {share}%") as server:
             time_run(server.url, chain, 2048, 256)
             for run, tokens in enumerate([512, 2048, 8192, 32000], start=1):
                 prefill, decoding = time_run(server.url, chain[run * 2000 :], tokens, 256)
@@ -138,7 +138,9 @@ def context(arguments: argparse.Namespace) -> None:
 
 
 def prose(arguments: argparse.Namespace) -> None:
-    with Terrace(arguments.terrace, arguments.model, "0", STORY).serve(flags := "--expert-cache 50%") as server:
+    with Terrace(arguments.terrace, arguments.model, "--device 0", STORY).serve(
+        flags := "--expert-cache 50%"
+    ) as server:
         report("prose", "Terrace", flags, write_prose(server.url, 384) | footprint(server))
     for flags in RIVAL_HALF_OF_GRANITE:
         with rival_on_card(arguments, arguments.model, flags) as server:
@@ -146,7 +148,7 @@ def prose(arguments: argparse.Namespace) -> None:
 
 
 def forecast(arguments: argparse.Namespace) -> None:
-    terrace = Terrace(arguments.terrace, arguments.model, "0", STORY)
+    terrace = Terrace(arguments.terrace, arguments.model, "--device 0", STORY)
     for flags in [f"--expert-cache {share}%{off}" for share in (25, 50, 100) for off in ("", " --no-forecast")]:
         figures: Figures = {}
         with terrace.serve(flags) as server, window_budget(server, figures):
@@ -159,7 +161,7 @@ def cpu(arguments: argparse.Namespace) -> None:
         seconds = [complete(url, list(range(1000 + run, 1512 + run)), 4)[1] for run in range(RUNS)]
         return {"prefill": 512 / statistics.median(seconds[1:])} | write_prose(url, 128)
 
-    with Terrace(arguments.terrace, arguments.model, "host", STORY).serve("") as server:
+    with Terrace(arguments.terrace, arguments.model, "--device host", STORY).serve("") as server:
         report("cpu", "Terrace", "--device host", measure(server.url))
     # The rival's threads spin at barriers, so it may do better with cores to spare.
     for threads in sorted({cores(), max(1, cores() - 2), max(1, cores() // 2)}):

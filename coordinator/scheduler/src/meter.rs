@@ -18,7 +18,7 @@ pub(crate) struct Meter {
     pub timing: Timing,
     /// When the last window ended, if it was a decode window and a request has run ever since.
     decode_ended_ns: Option<u64>,
-    /// The cpu-worker slept through the last decode window.
+    /// The cpu-worker slept through the last window, which was one of decode.
     pub cpu_rests: bool,
     /// Decayed sums.
     cpu_experts: f64,
@@ -30,7 +30,8 @@ impl Meter {
     pub fn add_report(&mut self, flight: &mut Flight, report: &Report) {
         let stage_ns = report.finished_ns.saturating_sub(report.started_ns);
         flight.busy_ns += stage_ns;
-        flight.guess_ns += report.guess_ns;
+        flight.draft_ns += report.draft_ns;
+        flight.woke_cpu |= report.cpu_was_awake;
         if flight.stage == 0 {
             flight.started_ns = report.started_ns;
         }
@@ -44,7 +45,7 @@ impl Meter {
         if flight.prefill_tokens() > 0 {
             return;
         }
-        self.cpu_rests = !report.cpu_was_awake;
+
         let timing = &mut self.timing;
         // A card also stands idle while its worker launches and reports.
         let idle_ns = if report.card_ns > 0 { stage_ns.saturating_sub(report.card_ns) } else { 0 };
@@ -68,6 +69,7 @@ impl Meter {
         self.windows.total += 1;
         let is_decode = flight.prefill_tokens() == 0;
         self.timing.windows += u64::from(is_decode);
+        self.cpu_rests = is_decode && !flight.woke_cpu;
         let before_ns = std::mem::replace(&mut self.decode_ended_ns, is_decode.then_some(ended_ns));
         let gap_ns = flight.started_ns.saturating_sub(before_ns.filter(|_| is_decode)?);
         self.timing.gap_ns += gap_ns;

@@ -83,13 +83,19 @@ pub(crate) struct Flight {
     /// When the first stage began it, and the stages' time on it so far.
     pub started_ns: u64,
     pub busy_ns: u64,
-    /// The part of that which the draft layer's guesses took.
-    pub guess_ns: u64,
+    /// The part of that which the draft layer took.
+    pub draft_ns: u64,
+    /// On any stage so far.
+    pub woke_cpu: bool,
 }
 
 impl Flight {
     pub fn live_parts(&self) -> impl Iterator<Item = &Part> {
         self.parts.iter().filter(|part| part.is_live)
+    }
+
+    pub fn guesses(&self) -> bool {
+        self.parts.iter().any(|part| part.guesses)
     }
 
     pub fn tokens(&self) -> usize {
@@ -153,7 +159,8 @@ impl Pipeline {
             uses_peer: false,
             started_ns: 0,
             busy_ns: 0,
-            guess_ns: 0,
+            draft_ns: 0,
+            woke_cpu: false,
         });
         self.flights.len() - 1
     }

@@ -229,11 +229,8 @@ impl Stage {
     fn draft_pass(&mut self, work: &mut Work<'_>) -> Result<()> {
         let began_ns = now_ns();
         embed(&self.model, &work.input.following_tokens(&work.finished.argmax), 1, &mut self.side)?;
-        if work.window.skips_guesses {
-            return self.pass(Kind::Trail, work);
-        }
-        self.pass(Kind::Draft, work)?;
-        work.finished.report.get_or_insert_default().guess_ns = now_ns() - began_ns;
+        self.pass(if work.window.skips_guesses { Kind::Trail } else { Kind::Draft }, work)?;
+        work.finished.report.get_or_insert_default().draft_ns = now_ns() - began_ns;
         Ok(())
     }
 

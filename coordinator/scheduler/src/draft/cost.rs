@@ -27,8 +27,8 @@ pub(crate) struct Cost {
     last: Option<(f64, f64)>,
     /// The stage's idle time before a window that was not queued ahead, in one-token windows.
     gap: f64,
-    /// What the draft layer's guesses add to a window, in the same unit.
-    guesses: f64,
+    /// What the draft layer adds to a window without its guesses, and with them, in the same unit.
+    draft_layer: [f64; 2],
 }
 
 impl Cost {
@@ -51,9 +51,10 @@ impl Cost {
         }
     }
 
-    pub fn observe_guesses(&mut self, ns: u64) {
-        if let Some((base_ns, _)) = self.line().filter(|_| ns > 0) {
-            self.guesses += ((ns as f64 / base_ns).min(1.0) - self.guesses) / 8.0;
+    pub fn observe_draft_layer(&mut self, guesses: bool, ns: u64) {
+        if let Some((base_ns, _)) = self.line() {
+            let share = &mut self.draft_layer[usize::from(guesses)];
+            *share += ((ns as f64 / base_ns).min(1.0) - *share) / 8.0;
         }
     }
 
@@ -85,8 +86,8 @@ impl Cost {
     /// Whether it pays to make and verify a guess of each of these probabilities in every window. `gaps` is as in `choose`.
     pub fn favours_draft_layer(&self, probabilities: &[f32], gaps: u32) -> bool {
         let (streams, slope) = (probabilities.len() as f64, self.slope());
-        let plain_time = 1.0 + slope * (streams - 1.0);
-        let time = plain_time + slope * streams + self.guesses + f64::from(gaps) * self.gap;
+        let [plain_time, guessing_time] = self.draft_layer.map(|layer| 1.0 + slope * (streams - 1.0) + layer);
+        let time = guessing_time + slope * streams + f64::from(gaps) * self.gap;
         (streams + f64::from(probabilities.iter().sum::<f32>())) / time > streams / plain_time
     }
 

@@ -98,8 +98,8 @@ impl Planner {
             self.streams_until_ns = now_ns + flight.busy_ns / STREAMS_TIME_DIVISOR;
         } else {
             let gap_ns = gap_ns.filter(|_| !flight.is_ahead);
-            self.cost.observe(flight.tokens(), flight.busy_ns.saturating_sub(flight.guess_ns), gap_ns);
-            self.cost.observe_guesses(flight.guess_ns);
+            self.cost.observe(flight.tokens(), flight.busy_ns.saturating_sub(flight.draft_ns), gap_ns);
+            self.cost.observe_draft_layer(flight.guesses(), flight.draft_ns);
         }
     }
 

@@ -101,7 +101,8 @@ impl Sampler {
         let row = Row::new(scores);
         let best = row.best(if cuts { top_k } else { 1 });
         let &(first, max) = best.first()?;
-        if self.is_greedy() {
+        // A penalty can carry a huge score to infinity, which outweighs all others.
+        if self.is_greedy() || max == f32::INFINITY {
             return Some(first);
         }
         let (ids, kept): (Vec<u32>, Vec<f32>) = best.into_iter().unzip();

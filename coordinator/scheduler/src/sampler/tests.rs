@@ -158,6 +158,12 @@ fn penalties_and_bias_move_the_greedy_choice() {
     assert_eq!(draws(&[-1.0, -1.5], Sampling { repetition_penalty: 2.0, ..plain() }, &[0], 1), [1]);
 }
 
+#[test]
+fn a_score_that_overflows_is_drawn() {
+    let sampling = Sampling { temperature: 1.0, repetition_penalty: 0.01, ..Sampling::default() };
+    assert_eq!(draws(&[1.0, 1e38], sampling, &[1], 2), [1, 1]);
+}
+
 /// Allows the ids from the last token's successor on.
 struct Rising(usize);
 

@@ -209,7 +209,7 @@ impl Scheduler {
             use_peer: flight.uses_peer,
             pull_share: self.meter.pull_share(&self.settings, stage, link_bytes_per_second),
             wait_for_copies: self.residency.wait_for_copies(),
-            skips_guesses: !flight.parts.iter().any(|part| part.guesses),
+            skips_guesses: !flight.guesses(),
             is_awaited: self.settings.may_poll
                 && self.meter.cpu_rests
                 && !flight.is_ahead

@@ -319,7 +319,7 @@ impl Rig {
             hits: tokens.len() as u32,
             cpu_experts: 2,
             cpu_busy_ns: 2 * CPU_EXPERT_NS,
-            guess_ns,
+            draft_ns: guess_ns,
             started_ns,
             finished_ns: self.now_ns,
             ..Report::default()

@@ -118,7 +118,7 @@ fn the_draft_layer_guesses_seldom_while_that_does_not_pay() {
         (rig.token_ns, rig.guess_ns) = (token_ns, guess_ns);
         (1..=40).for_each(|seed| rig.serve(|| [greedy(seed, 5, 15)]));
         let decoding: Vec<_> = rig.records.iter().filter(|record| record.prefill_tokens == 0).collect();
-        decoding.iter().filter(|record| record.report.guess_ns > 0).count() as f32 / decoding.len() as f32
+        decoding.iter().filter(|record| record.report.draft_ns > 0).count() as f32 / decoding.len() as f32
     };
     let [cheap, dear_tokens, dear_guesses] =
         [guessed_share(100_000, 100_000), guessed_share(900_000, 200_000), guessed_share(100_000, 900_000)];
