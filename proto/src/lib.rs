@@ -24,6 +24,14 @@ pub use wait::{Backoff, Vigil, now_ns};
 #[allow(clippy::large_enum_variant)]
 pub mod worker {
     tonic::include_proto!("terrace.worker.v1");
+
+    impl Report {
+        /// How long the device worked on the window. A card stands idle while its worker launches and reports.
+        pub fn device_ns(&self) -> u64 {
+            let whole_ns = self.finished_ns.saturating_sub(self.started_ns);
+            if self.card_ns > 0 { self.card_ns.min(whole_ns) } else { whole_ns }
+        }
+    }
 }
 
 /// In `Finished::argmax`: the row's logits are not all finite.

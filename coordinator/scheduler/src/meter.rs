@@ -47,10 +47,8 @@ impl Meter {
         }
 
         let timing = &mut self.timing;
-        // A card also stands idle while its worker launches and reports.
-        let idle_ns = if report.card_ns > 0 { stage_ns.saturating_sub(report.card_ns) } else { 0 };
-        timing.stage_ns += stage_ns - idle_ns;
-        timing.gap_ns += idle_ns;
+        timing.stage_ns += report.device_ns();
+        timing.gap_ns += stage_ns - report.device_ns();
         timing.cpu_busy_ns += report.cpu_busy_ns;
         timing.cpu_wait_ns += report.cpu_wait_ns;
         timing.cpu_experts += u64::from(report.cpu_experts);

@@ -1,6 +1,6 @@
 //! Windows in the Trace Event format, which Perfetto reads. A stage is a process there.
 //!
-//! A window's start and end are real times. Waits and helpers' work are known only as sums over the layers, so
+//! A window's end and length are real times. Waits and helpers' work are known only as sums over the layers, so
 //! each sum has a track of its own, and is drawn from the window's start.
 
 use std::fs::File;
@@ -60,7 +60,7 @@ fn track_id(stage: usize, track: usize) -> usize {
 fn window_events(record: &WindowRecord, origin_ns: u64) -> Vec<Value> {
     let WindowRecord { stage, report, .. } = record;
     let microseconds = |ns: u64| ns as f64 / 1e3;
-    let (pid, start) = (stage + 1, microseconds(report.started_ns - origin_ns));
+    let (pid, start) = (stage + 1, microseconds(report.finished_ns - report.device_ns() - origin_ns));
     let slice = |track, name, ns, args| json!({"ph": "X", "name": name, "pid": pid, "tid": track_id(*stage, track), "ts": start, "dur": microseconds(ns), "args": args});
     let counter = |name, args| json!({"ph": "C", "name": name, "pid": pid, "ts": start, "args": args});
     let kind = match (record.aborted, record.prefill_tokens) {
@@ -77,7 +77,7 @@ fn window_events(record: &WindowRecord, origin_ns: u64) -> Vec<Value> {
         "started ahead": record.ahead,
     });
     let mut events = vec![
-        slice(0, kind, report.finished_ns.saturating_sub(report.started_ns), facts),
+        slice(0, kind, report.device_ns(), facts),
         counter(
             "routed to",
             json!({"stage": report.hits, "peer": report.peer_hits, "neither": report.misses}),
