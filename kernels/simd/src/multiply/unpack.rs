@@ -7,20 +7,31 @@ use crate::decode::{Blocks, Quantized};
 use crate::lanes::{Four, Lanes, Signs};
 
 /// The grid's entries that a segment needs. They are all stored before the first is read back, so that no look-up
-/// waits for its index.
-pub(super) struct Entries<Q, L>([[L; 8]; SEGMENT_GROUPS], PhantomData<Q>);
+/// waits for its index. So are the signs, whose constants would crowd the registers later.
+pub(super) struct Entries<Q, L> {
+    entries: [[L; 8]; SEGMENT_GROUPS],
+    signs: [L; SEGMENT_GROUPS],
+    ty: PhantomData<Q>,
+}
 
 impl<Q: Quantized, L: Lanes> Entries<Q, L> {
     #[inline(always)]
     pub fn new() -> Self {
-        Self([[L::splat(0); 8]; SEGMENT_GROUPS], PhantomData)
+        Self {
+            entries: [[L::splat(0); 8]; SEGMENT_GROUPS],
+            signs: [L::splat(0); SEGMENT_GROUPS],
+            ty: PhantomData,
+        }
     }
 
     /// A block with a grid is a whole segment.
     #[inline(always)]
     pub fn note(&mut self, blocks: Blocks<L>) {
         let last = L::splat((Q::GRID.len() * Q::LOOK_UPS / 8).saturating_sub(1) as u32);
-        for (group, entries) in self.0.iter_mut().enumerate() {
+        for (group, entries) in self.entries.iter_mut().enumerate() {
+            if let Some(signs) = Q::signs(blocks, group) {
+                self.signs[group] = signs;
+            }
             for (look_up, entry) in entries[..Q::LOOK_UPS].iter_mut().enumerate() {
                 *entry = Q::entry(blocks, group, look_up) & last;
             }
@@ -35,7 +46,7 @@ impl<Q: Quantized, L: Lanes> Entries<Q, L> {
     /// An even word of a group, and the next.
     #[inline(always)]
     fn look_up(&self, group: usize, word: usize) -> [L; 2] {
-        let entries = &self.0[group];
+        let entries = &self.entries[group];
         // SAFETY: `note` keeps the entries within the grid, which a type with look-ups has.
         unsafe {
             match Q::LOOK_UPS {
@@ -63,10 +74,8 @@ impl<Q: Quantized, L: Lanes> Unpacker<'_, Q, L> {
         }
         Four {
             bytes: Q::weights(self.blocks, self.group, word, self.found[word % 2]),
-            signs: Q::signs(self.blocks, self.group).map(
-                #[inline(always)]
-                |signs| Signs::of_word(signs, word),
-            ),
+            signs: Q::signs(self.blocks, self.group)
+                .and(Some(Signs::of_word(self.entries.signs[self.group], word))),
         }
     }
 }
