@@ -78,6 +78,7 @@ pub struct Rig {
     pub gap_ns: u64,
     /// What the draft layer's guesses add.
     pub guess_ns: u64,
+    pub cpu_is_awake: bool,
     /// Without it, nothing can be parked.
     pub has_ram: bool,
     settings: Settings,
@@ -122,6 +123,7 @@ impl Rig {
             token_ns: 100_000,
             gap_ns: 0,
             guess_ns: 0,
+            cpu_is_awake: false,
             stages: (0..stages).map(|_| Stage::new(&settings)).collect(),
             has_ram: true,
             areas: (0..stages).map(|_| Cache::new(&area)).collect(),
@@ -320,6 +322,7 @@ impl Rig {
             cpu_experts: 2,
             cpu_busy_ns: 2 * CPU_EXPERT_NS,
             draft_ns: guess_ns,
+            cpu_was_awake: self.cpu_is_awake,
             started_ns,
             finished_ns: self.now_ns,
             ..Report::default()

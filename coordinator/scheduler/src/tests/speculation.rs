@@ -35,6 +35,22 @@ fn drafts_gain_much_where_tokens_are_cheap_and_lose_little_where_they_are_dear()
 }
 
 #[test]
+fn a_verdict_is_awaited_only_by_an_idle_card_with_cores_to_spare() {
+    let awaited = |may_poll, cpu_is_awake, request: fn(u64, usize, usize) -> Request| {
+        let mut rig = Rig::new(Settings { may_poll, spec_tokens: 1, ..settings(1) }, 1);
+        rig.cpu_is_awake = cpu_is_awake;
+        rig.serve(|| [request(1, 5, 50)]);
+        rig.windows.iter().filter(|window| window.is_awaited).count()
+    };
+    // All but the prompt's window and the one after it.
+    assert_eq!(awaited(true, false, sampled), 48);
+    assert_eq!(
+        [awaited(true, false, greedy), awaited(true, true, sampled), awaited(false, false, sampled)],
+        [0; 3]
+    );
+}
+
+#[test]
 fn greedy_windows_are_queued_ahead_until_there_is_a_draft() {
     let followers = |spec_tokens, requests: fn() -> [Request; 2]| {
         let mut rig = Rig::new(Settings { spec_tokens, ..settings(1) }, 1);
