@@ -25,6 +25,12 @@ pub use wait::{Backoff, Vigil, now_ns};
 pub mod worker {
     tonic::include_proto!("terrace.worker.v1");
 
+    impl Draw {
+        pub fn is_greedy(&self) -> bool {
+            self.temperature == 0.0 || self.top_k == 1
+        }
+    }
+
     impl Report {
         /// How long the device worked on the window. A card stands idle while its worker launches and reports.
         pub fn device_ns(&self) -> u64 {
@@ -34,5 +40,8 @@ pub mod worker {
     }
 }
 
-/// In `Finished::argmax`: the row's logits are not all finite.
+/// In `Finished::tokens`: the row's logits are not all finite.
 pub const NO_TOKEN: u32 = u32::MAX;
+
+/// A draw starts from the largest of every so many logits.
+pub const LOGIT_BLOCK: usize = 128;

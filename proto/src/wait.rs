@@ -71,15 +71,22 @@ impl Vigil {
     }
 }
 
-/// Sleeps until `wake` is called on `word`, unless it no longer holds `seen`.
+/// In a wake word, below the count of wakes: its one waiter may be asleep. Waking is a system call only then.
+/// The waiter clears it itself, since a waker may be killed before its call.
+const ASLEEP: u32 = 1;
+
+/// Sleeps until `wake` is called on `word`, unless that has happened since it held `seen`.
 pub(crate) fn sleep_on(word: &AtomicU32, seen: u32) {
+    word.fetch_or(ASLEEP, Ordering::Relaxed);
     // SAFETY: the word outlives the call, and a null time-out means none.
-    unsafe { libc::syscall(libc::SYS_futex, word.as_ptr(), libc::FUTEX_WAIT, seen, 0usize) };
+    unsafe { libc::syscall(libc::SYS_futex, word.as_ptr(), libc::FUTEX_WAIT, seen | ASLEEP, 0usize) };
+    word.fetch_and(!ASLEEP, Ordering::Relaxed);
 }
 
 pub(crate) fn wake(word: &AtomicU32) {
     // Pairs with the Acquire load that a sleeper makes before it looks for work.
-    word.fetch_add(1, Ordering::Release);
-    // SAFETY: the word outlives the call.
-    unsafe { libc::syscall(libc::SYS_futex, word.as_ptr(), libc::FUTEX_WAKE, i32::MAX) };
+    if word.fetch_add(2 * ASLEEP, Ordering::Release) & ASLEEP != 0 {
+        // SAFETY: the word outlives the call.
+        unsafe { libc::syscall(libc::SYS_futex, word.as_ptr(), libc::FUTEX_WAKE, i32::MAX) };
+    }
 }

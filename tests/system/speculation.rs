@@ -138,6 +138,22 @@ fn recurrent_snapshots(device: Device) {
     }
 }
 
+/// A bias of zero changes no logit, but has the coordinator draw.
+fn the_stage_draws_as_the_coordinator_does(device: Device) {
+    let model = models::tiny();
+    for flags in ["--spec 1", "--spec 4 --spec-min-p 0"] {
+        let server = Server::start(&model, device, flags);
+        for (seed, top_k, top_p) in [(1, 0, 1.0), (2, 0, 0.8), (3, 5, 0.95)] {
+            let request = Completion::new(models::prompt(20, seed).repeat(2), 40)
+                .sampled(0.8, seed)
+                .with("top_k", top_k)
+                .with("top_p", top_p);
+            let biased = server.complete(&request.clone().with("logit_bias", serde_json::json!({"0": 0})));
+            assert_same_bits(&server.complete(&request).tokens, &biased.tokens, flags);
+        }
+    }
+}
+
 /// Without logprobs the stage hands back only its argmax, and feeds it to the next window itself.
 fn greedy_answers_without_logits(device: Device) {
     let model = models::tiny();
@@ -178,6 +194,7 @@ crate::on_each_device!(
     recurrent_state_under_drafts,
     the_draft_layer_saves_windows,
     recurrent_snapshots,
+    the_stage_draws_as_the_coordinator_does,
     greedy_answers_without_logits,
     a_warm_prefix_cache,
     requests_that_outgrow_the_kv_pool,

@@ -116,7 +116,7 @@ pub struct WindowRecord {
 pub struct Prediction {
     /// Of the row's input.
     pub position: usize,
-    /// The row's argmax.
+    /// What the stage chose from the row.
     pub token: u32,
     /// At the token after that.
     pub guess: u32,

@@ -45,7 +45,6 @@ impl Meter {
         if flight.prefill_tokens() > 0 {
             return;
         }
-
         let timing = &mut self.timing;
         timing.stage_ns += report.device_ns();
         timing.gap_ns += stage_ns - report.device_ns();

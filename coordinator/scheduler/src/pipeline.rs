@@ -42,6 +42,11 @@ impl Part {
         start..start + self.span.tokens.len()
     }
 
+    /// The positions that have an output row.
+    pub fn rows(&self) -> Range<usize> {
+        self.positions().end - self.span.outputs as usize..self.positions().end
+    }
+
     /// The slot that gets the state before `position`, which follows one of the tokens that keep theirs.
     pub fn state_at(&self, position: usize) -> Option<Slot> {
         self.slots.iter().nth_back(self.positions().end - position).cloned()

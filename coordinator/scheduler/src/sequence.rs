@@ -41,7 +41,7 @@ pub(crate) struct Sequence {
 /// A finished window's output rows.
 #[derive(Clone, Copy)]
 pub(crate) struct Rows<'a> {
-    pub argmax: &'a [u32],
+    pub tokens: &'a [u32],
     pub logits: &'a [f32],
     pub vocab: usize,
     /// Empty without a draft layer.
@@ -52,10 +52,10 @@ pub(crate) struct Rows<'a> {
 impl Rows<'_> {
     /// What the draft layer says of `part`'s row at `position`.
     pub fn prediction(&self, part: &Part, position: usize) -> Option<Prediction> {
-        let row = part.first_row + part.span.outputs as usize - (part.positions().end - position);
+        let row = part.first_row + position - part.rows().start;
         let (&guess, &probability) = self.draft_tokens.get(row).zip(self.draft_probabilities.get(row))?;
         let is_sound = (guess as usize) < self.vocab && probability.is_finite();
-        is_sound.then_some(Prediction { position, token: self.argmax[row], guess, probability })
+        is_sound.then_some(Prediction { position, token: self.tokens[row], guess, probability })
     }
 }
 
@@ -99,8 +99,10 @@ impl Sequence {
         self.tokens.len().min(self.end_position)
     }
 
-    pub fn is_plain_greedy(&self) -> bool {
-        self.sampler.is_plain_greedy()
+    /// Whether the last stage chooses the tokens of the rows from `position` on. It cannot tell a row that scores
+    /// the prompt from one that verifies a draft.
+    pub fn is_left_to_stage(&self, position: usize) -> bool {
+        self.sampler.is_plain() && position + 1 >= self.prompt_tokens
     }
 
     pub fn finish(&self) -> Option<Finish> {
@@ -121,13 +123,17 @@ impl Sequence {
     pub fn part(&self, position: usize, opening: Opening, tokens: Vec<u32>) -> Part {
         let end = position + tokens.len();
         let outputs = end.saturating_sub(self.next_row.max(position));
+        let is_left_to_stage = self.is_left_to_stage(end - outputs);
+        let draw =
+            Some(self.sampler.draw()).filter(|draw| outputs > 0 && is_left_to_stage && !draw.is_greedy());
         let span = Span {
             position: position as u32,
             tokens,
             follows_row: if let Opening::Follows { row } = opening { Some(row as u32) } else { None },
             pages: self.lease.pages[..end.div_ceil(terrace_proto::PAGE_TOKENS)].to_vec(),
             outputs: outputs as u32,
-            logits: outputs > 0 && (self.logprobs.is_some() || !self.is_plain_greedy()),
+            logits: outputs > 0 && (self.logprobs.is_some() || !is_left_to_stage || draw.is_some()),
+            draw,
             next_token: self.tokens.get(end).copied().filter(|_| outputs == 0),
             ..Span::default()
         };
@@ -178,9 +184,10 @@ impl Sequence {
         mut emit: impl FnMut(Output),
     ) -> Result<(), Error> {
         let positions = part.positions();
-        self.committed_tokens = positions.end - part.span.outputs as usize;
-        for (row, position) in (part.first_row..).zip(self.committed_tokens..positions.end) {
-            let output = self.take_row(rows, row, scratch)?;
+        self.committed_tokens = part.rows().start;
+        let is_left_to_stage = self.is_left_to_stage(self.committed_tokens);
+        for (row, position) in (part.first_row..).zip(part.rows()) {
+            let output = self.take_row(rows, row, is_left_to_stage, scratch)?;
             if let Some(tokens @ 1..) = self.untold_cached_tokens.replace(0) {
                 emit(Output::Cached { tokens });
             }
@@ -196,17 +203,22 @@ impl Sequence {
         Ok(())
     }
 
-    fn take_row(&mut self, rows: Rows<'_>, row: usize, scratch: &mut Scratch) -> Result<Output, Error> {
-        let (position, argmax) = (self.next_row, rows.argmax[row]);
-        if argmax == terrace_proto::NO_TOKEN {
+    fn take_row(
+        &mut self,
+        rows: Rows<'_>,
+        row: usize,
+        is_left_to_stage: bool,
+        scratch: &mut Scratch,
+    ) -> Result<Output, Error> {
+        let (position, token) = (self.next_row, rows.tokens[row]);
+        if token == terrace_proto::NO_TOKEN {
             return Err(Error::Faulted(format!("the model's logits at position {position} are not finite")));
         }
         let logits = || &rows.logits[row * rows.vocab..][..rows.vocab];
         let is_prompt = position + 1 < self.prompt_tokens;
         if !is_prompt {
-            let is_plain = self.is_plain_greedy();
-            self.tokens.push(if is_plain {
-                argmax
+            self.tokens.push(if is_left_to_stage {
+                token
             } else {
                 self.sampler.sample(logits(), position + 1, scratch)?
             });

@@ -127,6 +127,7 @@ pub fn request(number: usize) -> Request {
         max_tokens: random.within(1..=48),
         sampling: Sampling {
             temperature: random.pick(&[0.0, 0.0, 0.8]),
+            presence_penalty: if number.is_multiple_of(5) { 0.1 } else { 0.0 },
             seed: number as u64,
             ..Sampling::default()
         },

@@ -39,7 +39,7 @@ pub struct Stage {
     queue: VecDeque<Window>,
     pass: Option<Pass>,
     /// Of the window just before; empty if it was aborted.
-    last_argmax: Vec<u32>,
+    last_tokens: Vec<u32>,
 }
 
 impl Stage {
@@ -55,7 +55,7 @@ impl Stage {
             layers,
             queue: VecDeque::new(),
             pass: None,
-            last_argmax: Vec::new(),
+            last_tokens: Vec::new(),
         }
     }
 
@@ -150,7 +150,7 @@ impl Stage {
             let first = rows.len();
             rows.extend(span.tokens.iter().copied().map(Residual::embed));
             if let Some(row) = span.follows_row {
-                rows[first] = Residual::embed(*self.last_argmax.get(row as usize)?);
+                rows[first] = Residual::embed(*self.last_tokens.get(row as usize)?);
             }
         }
         if self.index > 0 {
@@ -231,7 +231,7 @@ impl Stage {
             for span in &pass.window.spans {
                 end += span.tokens.len();
                 for row in &pass.rows[end - span.outputs as usize..end] {
-                    pass.finished.argmax.push(row.argmax());
+                    pass.finished.tokens.push(row.argmax());
                     let guess = (self.has_draft_layer && !pass.window.skips_guesses).then(|| row.guess());
                     pass.finished.draft_tokens.extend(guess.map(|(token, _)| token));
                     pass.finished.draft_probabilities.extend(guess.map(|(_, probability)| probability));
@@ -239,9 +239,11 @@ impl Stage {
                 }
             }
             logits.resize(self.geometry.output_rows * VOCAB, f32::NAN);
+            let row = |row| terrace_sampler::Row::new(&logits[row * VOCAB..][..VOCAB]);
+            terrace_sampler::draw_window(&pass.window.spans, &mut pass.finished.tokens, row);
         }
         board.lane_mut(self.index, id).residual = pass.rows;
-        self.last_argmax.clone_from(&pass.finished.argmax);
+        self.last_tokens.clone_from(&pass.finished.tokens);
         Finished { report: Some(pass.report), ..pass.finished }
     }
 
@@ -259,7 +261,7 @@ impl Stage {
     }
 
     fn give_up(&mut self, window: u64) -> Finished {
-        self.last_argmax.clear();
+        self.last_tokens.clear();
         Finished { window, aborted: true, report: Some(Report::default()), ..Finished::default() }
     }
 }

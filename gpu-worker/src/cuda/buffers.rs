@@ -76,7 +76,6 @@ impl ExpertBuffers {
     fn new(arena: &mut Arena, setup: &Setup, input_cols: usize) -> Self {
         let geometry = setup.board.geometry();
         let pairs = geometry.window_tokens * geometry.experts_used;
-
         Self {
             input: arena.activations(geometry.window_tokens * input_cols, true),
             hidden: arena.activations(pairs * setup.widest_expert, has_float_down(setup)),

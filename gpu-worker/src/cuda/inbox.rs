@@ -3,7 +3,7 @@
 
 use terrace_cuda::Ptr;
 use terrace_cuda::args::{Entry, Frame, Link, NO_SLOT, Output, QueryTile, Run, Tally, Token};
-use terrace_proto::{Board, MailboxAddresses, PAGE_TOKENS};
+use terrace_proto::{Board, LOGIT_BLOCK, MailboxAddresses, PAGE_TOKENS};
 
 use super::buffers::{Arena, GRAPH_TOKENS};
 use crate::device::{self, Kind, Pass, Setup};
@@ -46,6 +46,7 @@ pub struct Inbox {
     pub changes: Ptr<Entry>,
     pub uses: Ptr<u32>,
     pub argmax: Ptr<u32>,
+    pub maxima: Ptr<f32>,
     pub probabilities: Ptr<f32>,
     pub report: Ptr<Tally>,
     pub finished: Ptr<u64>,
@@ -57,6 +58,13 @@ pub unsafe fn write_all<T>(to: Ptr<T>, values: impl IntoIterator<Item = T>) -> u
     // SAFETY: by the caller's promise.
     (0..).zip(values).map(|(index, value)| unsafe { (to.skip(index).0 as *mut T).write(value) }).count()
         as u32
+}
+
+/// # Safety
+/// `from` is host memory with that many values, and the card leaves them alone while the slice lives.
+pub unsafe fn read_all<'a, T>(from: Ptr<T>, count: usize) -> &'a [T] {
+    // SAFETY: by the caller's promise.
+    unsafe { std::slice::from_raw_parts(from.0 as *const T, count) }
 }
 
 impl Inbox {
@@ -71,6 +79,7 @@ impl Inbox {
             changes: arena.take(experts),
             uses: arena.take(experts),
             argmax: arena.take(geometry.output_rows),
+            maxima: arena.take(geometry.output_rows * geometry.vocab.div_ceil(LOGIT_BLOCK)),
             probabilities: arena.take(geometry.output_rows),
             report: arena.take(1),
             finished: arena.take(1),
@@ -156,7 +165,6 @@ fn list_runs(pass: &Pass<'_>, group: usize, tile_queries: usize) -> (Vec<Run>, V
             first_query: first as u32,
             queries: tile_queries.min(queries - first) as u32,
         }));
-
         pages += run.pages.len() as u32;
     }
     (runs, tokens, tiles)

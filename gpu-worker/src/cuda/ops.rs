@@ -287,7 +287,15 @@ impl Ops for Steps<'_> {
         let buffers = self.rig.buffers;
         self.store_products(&[matrix], self.rows, buffers.logits)?;
         let (frame, outputs, vocab) = (buffers.lists.frame, self.outputs, matrix.shape.rows as u32);
-        let args = ScanArgs { frame, outputs, logits: buffers.logits, best: buffers.best, vocab, divisor };
+        let args = ScanArgs {
+            frame,
+            outputs,
+            logits: buffers.logits,
+            best: buffers.best,
+            maxima: self.rig.inbox.maxima,
+            vocab,
+            divisor,
+        };
         self.launch(self.rig.kernels.scan_logits(self.rows, self.shape.kind == Kind::Draft, args))
     }
 

@@ -8,10 +8,10 @@ use anyhow::{Result, ensure};
 use terrace_cuda::args::{CopyArgs, Range, Tally};
 use terrace_cuda::{Card, Event, Graph, Kernels, Stream};
 use terrace_proto::worker::Report;
-use terrace_proto::{Backoff, now_ns};
+use terrace_proto::{Backoff, LOGIT_BLOCK, now_ns};
 
 use super::buffers::{Arena, GRAPH_TOKENS, StageBuffers};
-use super::inbox::{Inbox, stamp};
+use super::inbox::{Inbox, read_all, stamp};
 use super::steps::{Shape, Steps};
 use crate::device::{Address, BANKS, Forward, Kind, Outcome, Pass, Setup, StageRunner};
 
@@ -94,7 +94,12 @@ impl StageRunner for CudaStage {
         self.rig.stream.synchronize()
     }
 
-    fn run(&mut self, pass: &Pass<'_>, forward: &mut Forward<'_>) -> Result<Outcome<'_>> {
+    fn run(
+        &mut self,
+        pass: &Pass<'_>,
+        forward: &mut Forward<'_>,
+        meanwhile: &mut dyn FnMut(),
+    ) -> Result<Outcome<'_>> {
         let rig = &mut self.rig;
         let tokens = pass.runs.iter().map(|run| run.tokens).sum();
         let shape = Shape::of_graph(rig, pass.kind, tokens, pass.window);
@@ -102,31 +107,26 @@ impl StageRunner for CudaStage {
         let tiles = unsafe {
             rig.inbox.fill(pass, &rig.setup, rig.stage, rig.kernels.tile_queries(shape.attention()))
         };
-        match self.graphs.get(&shape).filter(|_| !pass.streams) {
+        if let Some(graph) = self.graphs.get(&shape).filter(|_| !pass.streams) {
             // SAFETY: nothing that the steps use is ever freed.
-            Some(graph) => unsafe { rig.stream.replay(graph)? },
-            None => Steps::issue(
-                rig,
-                Shape {
-                    runs: pass.runs.len(),
-                    tiles,
-                    outputs: pass.outputs.len(),
-                    streams: pass.streams,
-                    ..shape
-                },
-                forward,
-            )?,
+            unsafe { rig.stream.replay(graph)? };
+            meanwhile();
+        } else {
+            meanwhile();
+            let (runs, outputs, streams) = (pass.runs.len(), pass.outputs.len(), pass.streams);
+            Steps::issue(rig, Shape { runs, tiles, outputs, streams, ..shape }, forward)?;
         }
         self.await_finished(stamp(pass))?;
 
-        let (inbox, geometry) = (&self.rig.inbox, self.rig.setup.board.geometry());
+        let (inbox, geometry, rows) = (&self.rig.inbox, self.rig.setup.board.geometry(), pass.outputs.len());
         // SAFETY: the card has written these, and leaves them until the next `run`, which needs `&mut self`.
-        let (tally, argmax, probabilities, uses) = unsafe {
+        let (tally, argmax, maxima, probabilities, uses) = unsafe {
             (
-                (inbox.report.0 as *const Tally).read(),
-                std::slice::from_raw_parts(inbox.argmax.0 as *const u32, pass.outputs.len()),
-                std::slice::from_raw_parts(inbox.probabilities.0 as *const f32, pass.outputs.len()),
-                std::slice::from_raw_parts(inbox.uses.0 as *const u32, geometry.layers * geometry.experts),
+                read_all(inbox.report, 1)[0],
+                read_all(inbox.argmax, rows),
+                read_all(inbox.maxima, rows * geometry.vocab.div_ceil(LOGIT_BLOCK)),
+                read_all(inbox.probabilities, rows),
+                read_all(inbox.uses, geometry.layers * geometry.experts),
             )
         };
         let Tally { hits, peer_hits, misses, cpu_experts, pulled_experts, file_reads, copy_wait_ns, .. } =
@@ -145,7 +145,7 @@ impl StageRunner for CudaStage {
             card_ns: tally.busy_ns,
             ..Report::default()
         };
-        Ok(Outcome { argmax, probabilities, uses, report })
+        Ok(Outcome { argmax, maxima: Some(maxima), probabilities, uses, report })
     }
 
     fn pull_rate(&mut self, start: Address, bytes: usize) -> Result<f64> {

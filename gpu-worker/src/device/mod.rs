@@ -138,8 +138,14 @@ pub trait StageRunner: Send {
     /// Lets the device record `forward`, the steps of every pass of this kind that does not stream.
     fn record(&mut self, kind: Kind, forward: &mut Forward<'_>) -> Result<()>;
 
-    /// Returns when the device is through with the pass, aborted or not.
-    fn run(&mut self, pass: &Pass<'_>, forward: &mut Forward<'_>) -> Result<Outcome<'_>>;
+    /// Returns when the device is through with the pass, aborted or not. It calls `meanwhile` once: as soon as the
+    /// device is at work, or first of all if the pass will keep this thread busy.
+    fn run(
+        &mut self,
+        pass: &Pass<'_>,
+        forward: &mut Forward<'_>,
+        meanwhile: &mut dyn FnMut(),
+    ) -> Result<Outcome<'_>>;
 
     /// Measures how fast kernels read this registered range in place, in bytes a second; 0 if a pull
     /// would only take cores from the cpu-worker.

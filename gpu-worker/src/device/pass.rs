@@ -80,13 +80,15 @@ pub fn pull_count(misses: u32, share: f32) -> u32 {
 }
 
 pub struct Outcome<'a> {
-    /// As in `Finished`.
+    /// For each output row: the lowest index of the largest logit, or `NO_TOKEN` if one is not finite.
     pub argmax: &'a [u32],
+    /// From a card: for each output row that asked for its logits, the largest of every `LOGIT_BLOCK`.
+    pub maxima: Option<&'a [f32]>,
     /// Of a draft pass: the softmax of each row's logits at its argmax.
     pub probabilities: &'a [f32],
     /// Tokens routed to each expert, for all layers of the model; only those of the pass's layers are meaningful.
     pub uses: &'a [u32],
     /// With the runner's part filled: the counts of experts (`file_reads` is the cpu-worker's jobs
-    /// with `Place::File`) the three waits, and a card's time.
+    /// with `Place::File`), the three waits, and a card's time.
     pub report: Report,
 }

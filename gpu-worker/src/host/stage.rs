@@ -91,7 +91,13 @@ impl StageRunner for Stage {
         Ok(())
     }
 
-    fn run(&mut self, pass: &Pass<'_>, forward: &mut Forward<'_>) -> Result<Outcome<'_>> {
+    fn run(
+        &mut self,
+        pass: &Pass<'_>,
+        forward: &mut Forward<'_>,
+        meanwhile: &mut dyn FnMut(),
+    ) -> Result<Outcome<'_>> {
+        meanwhile();
         self.kernels.pool().pin_caller();
         for &(index, entry) in pass.table {
             self.table[index as usize] = entry;
@@ -105,7 +111,13 @@ impl StageRunner for Stage {
         let mut steps = Steps::new(self, pass);
         forward(&mut steps)?;
         let report = steps.into_report();
-        Ok(Outcome { argmax: &self.argmax, probabilities: &self.probabilities, uses: &self.uses, report })
+        Ok(Outcome {
+            argmax: &self.argmax,
+            maxima: None,
+            probabilities: &self.probabilities,
+            uses: &self.uses,
+            report,
+        })
     }
 
     fn pull_rate(&mut self, start: Address, bytes: usize) -> Result<f64> {

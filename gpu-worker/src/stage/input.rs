@@ -25,12 +25,12 @@ pub struct Input<'a> {
 
 impl<'a> Input<'a> {
     /// Checks everything that a kernel would index by. `None` if a span follows a row that gave no token.
-    pub fn new(window: &'a Window, limits: &Limits, last_argmax: &[u32]) -> Result<Option<Self>> {
+    pub fn new(window: &'a Window, limits: &Limits, last_tokens: &[u32]) -> Result<Option<Self>> {
         let mut input =
             Self { spans: &window.spans, runs: Vec::new(), outputs: Vec::new(), tokens: Vec::new() };
         for span in &window.spans {
             input.runs.push(run(span, limits)?);
-            input.tokens.push(match span.follows_row.map(|row| last_argmax.get(row as usize)) {
+            input.tokens.push(match span.follows_row.map(|row| last_tokens.get(row as usize)) {
                 None => span.tokens[0],
                 Some(None | Some(&NO_TOKEN)) => return Ok(None),
                 Some(Some(&token)) => token,
@@ -72,14 +72,14 @@ impl<'a> Input<'a> {
         Ok(())
     }
 
-    /// The token after each of the window's: for an output row, its argmax. A wrong one only spoils drafts.
-    pub fn following_tokens(&self, argmax: &[u32]) -> Vec<u32> {
+    /// The token after each of the window's: for an output row, the one `chosen`. A wrong one only spoils drafts.
+    pub fn following_tokens(&self, chosen: &[u32]) -> Vec<u32> {
         let shifted = self
             .spans()
             .flat_map(|(span, tokens)| tokens[1..].iter().copied().chain([span.next_token.unwrap_or(0)]));
         let mut following: Vec<_> = shifted.collect();
-        for (row, &best) in self.outputs.iter().zip(argmax).filter(|&(_, &best)| best != NO_TOKEN) {
-            following[row.token] = best;
+        for (row, &token) in self.outputs.iter().zip(chosen).filter(|&(_, &token)| token != NO_TOKEN) {
+            following[row.token] = token;
         }
         following
     }
@@ -94,6 +94,7 @@ fn run<'a>(span: &'a Span, Limits { capacity, context_tokens, .. }: &Limits) -> 
         tokens > 0 && outputs.max(kept) <= tokens,
         "a span has {tokens} tokens, {outputs} outputs and {kept} states"
     );
+    ensure!(span.logits || span.draw.is_none(), "a span is to be drawn without its logits");
     ensure!(position + tokens <= *context_tokens, "a span ends past the context");
     ensure!(
         pages.iter().all(|&page| (page as usize) < capacity.kv_pages),

@@ -2,6 +2,7 @@
 
 mod forward;
 mod input;
+mod outbox;
 mod parking;
 mod placer;
 mod streaming;
@@ -14,16 +15,18 @@ use std::sync::mpsc::{Receiver, TryRecvError};
 
 use anyhow::{Context, Result};
 use terrace_model::{Model, Spec};
-use terrace_proto::worker::{Finished, LoadRequest, Loaded, ParkingArea, Report, Window, event};
-use terrace_proto::{Board, Events, Helper, Timings, WorkerId, now_ns};
+use terrace_proto::worker::{Finished, LoadRequest, Loaded, ParkingArea, Report, Window};
+use terrace_proto::{Board, Events, Helper, LOGIT_BLOCK, Timings, WorkerId, now_ns};
+use terrace_sampler::{Row, draw_window};
 
 use self::input::{Input, Limits, embed};
+use self::outbox::Outbox;
 pub use self::parking::Parking;
 use self::placer::Capacity;
 use self::streaming::{Sources, Staging, Stream};
 use self::table::Table;
 use self::trunk::Trunk;
-use crate::device::{Address, Bases, Device, Kind, Pass, Setup, StageRunner};
+use crate::device::{Address, Bases, Device, Forward, Kind, Outcome, Pass, Setup, StageRunner};
 use crate::slots::EarlierRounds;
 use crate::store::Store;
 
@@ -71,7 +74,7 @@ pub struct Stage {
     embeddings: Vec<f32>,
     side: Vec<f32>,
     /// Of the last window; empty if it was aborted.
-    last_argmax: Vec<u32>,
+    last_tokens: Vec<u32>,
 }
 
 /// A window on its way through its passes.
@@ -81,6 +84,7 @@ struct Work<'a> {
     streams: bool,
     cpu_is_awake: bool,
     finished: Finished,
+    outbox: &'a mut Outbox,
 }
 
 impl Stage {
@@ -109,7 +113,7 @@ impl Stage {
             bases: Bases { staging: device.allocate(staging.bytes())?, ..Bases::default() },
             embeddings: Vec::new(),
             side: Vec::new(),
-            last_argmax: Vec::new(),
+            last_tokens: Vec::new(),
         })
     }
 
@@ -131,15 +135,22 @@ impl Stage {
     }
 
     pub fn serve(mut self, windows: &Receiver<(Window, EarlierRounds)>, events: &Events) -> Result<()> {
-        while let Some((window, rounds)) = self.next_window(windows) {
+        let mut outbox = Outbox::new(events.clone());
+        loop {
+            let queued = windows.try_recv().ok();
+            if queued.as_ref().is_none_or(|(window, _)| window.wait_for_copies) {
+                outbox.flush();
+            }
+            let Some((window, rounds)) = queued.or_else(|| self.next_window(windows)) else { return Ok(()) };
             if window.wait_for_copies {
                 rounds.await_enqueued();
             }
-            let finished = self.run(&window).with_context(|| format!("window {}", window.id))?;
-            self.last_argmax.clone_from(&finished.argmax);
-            events.send(event::Kind::Finished(finished));
+            let finished = self.run(&window, &mut outbox);
+            outbox.flush();
+            let finished = finished.with_context(|| format!("window {}", window.id))?;
+            self.last_tokens.clone_from(&finished.tokens);
+            outbox.hold(finished);
         }
-        Ok(())
     }
 
     fn next_window<T>(&self, windows: &Receiver<T>) -> Option<T> {
@@ -155,10 +166,10 @@ impl Stage {
         }
     }
 
-    fn run(&mut self, window: &Window) -> Result<Finished> {
+    fn run(&mut self, window: &Window, outbox: &mut Outbox) -> Result<Finished> {
         let started_ns = now_ns();
         self.table.apply(&window.table)?;
-        let input = Input::new(window, &self.limits, &self.last_argmax)?;
+        let input = Input::new(window, &self.limits, &self.last_tokens)?;
         let board = Arc::clone(&self.board);
         let mailboxes: Vec<_> = board.mailboxes(self.index, window.id).collect();
         let timings = |helper: Helper| {
@@ -180,6 +191,7 @@ impl Stage {
                 streams,
                 cpu_is_awake,
                 finished: Finished { window: window.id, ..Finished::default() },
+                outbox,
             };
             self.main_pass(&mut work)?;
             if self.trunk.draft.is_some() && !mailboxes[0].doorbell().is_aborted(window.id) {
@@ -228,7 +240,7 @@ impl Stage {
 
     fn draft_pass(&mut self, work: &mut Work<'_>) -> Result<()> {
         let began_ns = now_ns();
-        embed(&self.model, &work.input.following_tokens(&work.finished.argmax), 1, &mut self.side)?;
+        embed(&self.model, &work.input.following_tokens(&work.finished.tokens), 1, &mut self.side)?;
         self.pass(if work.window.skips_guesses { Kind::Trail } else { Kind::Draft }, work)?;
         work.finished.report.get_or_insert_default().draft_ns = now_ns() - began_ns;
         Ok(())
@@ -236,13 +248,14 @@ impl Stage {
 
     fn pass(&mut self, kind: Kind, work: &mut Work<'_>) -> Result<()> {
         let (store, spec) = (self.store.as_deref().context("the stage has no store")?, self.model.spec());
-        let (part, Work { window, input, .. }) = (self.trunk.part(kind), &*work);
+        let (part, &mut Work { window, ref input, streams, cpu_is_awake, ref mut outbox, ref mut finished }) =
+            (self.trunk.part(kind), work);
         let staging = (self.staging, self.bases.staging);
         let is_aborted =
             &|| self.board.mailbox(self.index, window.id, Helper::Cpu).doorbell().is_aborted(window.id);
         let progress = self.board.vitals(WorkerId::Stage(self.index)).progress;
         let sources = Sources { model: &self.model, store, progress, is_aborted };
-        let streams = work.streams && kind != Kind::Trail;
+        let streams = streams && kind != Kind::Trail;
         let mut stream = streams.then(|| Stream::plan(sources, staging, &self.table, part.layers()));
         let residual = match (kind, self.index.checked_sub(1)) {
             (Kind::Draft | Kind::Trail, _) => &[],
@@ -264,33 +277,43 @@ impl Stage {
             table: &self.table.take_changes(stream.as_ref().map_or(&[], Stream::entries)),
             bases: Bases { pullable_bytes: store.registered_bytes()?, ..self.bases },
             streams,
-            cpu_is_awake: work.cpu_is_awake,
+            cpu_is_awake,
             pull_share: window.pull_share,
             wait_for_copies: window.wait_for_copies,
         };
-        let outcome = self.runner.run(&pass, &mut |ops| self.trunk.forward(kind, ops, stream.as_mut()))?;
+        let forward: &mut Forward<'_> = &mut |ops| self.trunk.forward(kind, ops, stream.as_mut());
+        let outcome = self.runner.run(&pass, forward, &mut || outbox.flush())?;
 
-        let finished = &mut work.finished;
         let report = finished.report.get_or_insert_default();
         add_counts(report, &outcome.report);
         report.file_reads += stream.map_or(0, |stream| stream.file_reads());
-        report.cpu_was_awake = work.cpu_is_awake;
+        report.cpu_was_awake = cpu_is_awake;
         match kind {
-            Kind::Main => finished.argmax = outcome.argmax.to_vec(),
+            Kind::Main if outcome.argmax.is_empty() || is_aborted() => {}
+            Kind::Main => finished.tokens = choose_tokens(&self.board, window, &outcome),
             Kind::Draft => {
                 (finished.draft_tokens, finished.draft_probabilities) =
                     (outcome.argmax.to_vec(), outcome.probabilities.to_vec())
             }
             Kind::Trail => return Ok(()),
         }
-        let own = part.layers().start * spec.experts..part.layers().end * spec.experts;
-        for (expert, &count) in (own.start as u32..).zip(&outcome.uses[own]).filter(|&(_, &count)| count > 0)
-        {
-            finished.used_experts.push(expert);
-            finished.use_counts.push(count);
-        }
+        outbox.add_uses(outcome.uses, part.layers().start * spec.experts..part.layers().end * spec.experts);
         Ok(())
     }
+}
+
+/// For the output rows of a main pass that was not aborted.
+fn choose_tokens(board: &Board, window: &Window, outcome: &Outcome<'_>) -> Vec<u32> {
+    // SAFETY: the device is through with the pass, and only this thread starts another.
+    let (logits, vocab) = (unsafe { board.logits(window.id) }, board.geometry().vocab);
+    let (mut tokens, blocks) = (outcome.argmax.to_vec(), vocab.div_ceil(LOGIT_BLOCK));
+    draw_window(&window.spans, &mut tokens, |row| {
+        let scores = &logits[row * vocab..][..vocab];
+        outcome
+            .maxima
+            .map_or_else(|| Row::new(scores), |all| Row::with_maxima(scores, &all[row * blocks..][..blocks]))
+    });
+    tokens
 }
 
 /// Adds a runner's part of a report.

@@ -28,23 +28,28 @@ KERNEL __launch_bounds__(256) begin_window(const BeginArgs a) {
     if (grid_thread() < a.output_rows) a.best[grid_thread()] = {};
 }
 
-// Divides the logits, finds each row's best, and copies the rows that are wanted to the host.
-// Grid: (any number, which share out the vocabulary; output rows that there may be).
+// Divides the logits, finds each row's best, and copies the rows that are wanted to the host, with their blocks' maxima.
+// Grid: (a warp for each block of the vocabulary; output rows that there may be).
 KERNEL __launch_bounds__(256) scan_logits(const ScanArgs a) {
     await_previous_kernel();
-    const u32 row = blockIdx.y;
-    if (row >= a.frame->outputs) return;
+    const u32 row = blockIdx.y, block = grid_thread() / 32, blocks = (a.vocab + LOGIT_BLOCK - 1) / LOGIT_BLOCK;
+    if (row >= a.frame->outputs || block >= blocks) return;
     float* target = a.outputs[row].logits ? a.frame->logits + size_t(row) * a.vocab : nullptr;
+    float logits[LOGIT_BLOCK / 32], largest = 0.0f;
+    const auto token = [&](u32 n) { return min(block * LOGIT_BLOCK + 32 * n + lane(), a.vocab - 1); };
+    UNROLL for (u32 n = 0; n < LOGIT_BLOCK / 32; n++) logits[n] = a.logits[size_t(row) * a.vocab + token(n)] / a.divisor;
     u32 best = 0, index = 0;
-    for (u32 i = grid_thread(); i < a.vocab; i += grid_threads()) {
-        const float logit = a.logits[size_t(row) * a.vocab + i] / a.divisor;
-        if (target) target[i] = logit;
+    UNROLL for (u32 n = 0; n < LOGIT_BLOCK / 32; n++) {
+        if (target) target[token(n)] = logits[n];
         // A logit that is not finite beats all others.
-        const u32 key = fabsf(logit) < -minus_infinity() ? sort_key(logit) : ~0u;
-        if (key > best) best = key, index = i;
+        const u32 key = fabsf(logits[n]) < -minus_infinity() ? sort_key(logits[n]) : ~0u;
+        if (key > best) best = key, index = token(n), largest = logits[n];
     }
     const u32 top = warp_max(best), lowest = warp_max(best == top ? ~index : 0);
-    if (lane() == 0) atomicMax(&a.best[row].key, u64(top) << 32 | lowest);
+    if (lowest == ~index) {
+        atomicMax(&a.best[row].key, u64(top) << 32 | lowest);
+        if (target) a.maxima[row * blocks + block] = largest;
+    }
     if (target) __threadfence_system();
 }
 

@@ -15,12 +15,15 @@ shared! {
         NORM_THREADS = 512;
         /// Up to this many tokens, `plan` picks their experts itself.
         PLAN_PICKS_TOKENS = 16;
+        /// The most warps in a block of `merge_pieces`.
+        MERGE_WARPS = 8;
         /// The most batches that a layer's experts are streamed in.
         MAX_BATCHES = 32;
         FORECAST_EXPERTS = terrace_proto::FORECAST_EXPERTS;
         PAGE_TOKENS = terrace_proto::PAGE_TOKENS;
         PLACE_ALIGN_BYTES = terrace_proto::PLACE_ALIGN_BYTES as usize;
         SERVED = terrace_proto::SERVED as usize;
+        LOGIT_BLOCK = terrace_proto::LOGIT_BLOCK;
         NO_TOKEN = terrace_proto::NO_TOKEN as usize;
     }
 
@@ -385,6 +388,8 @@ shared! {
         outputs: Ptr<Output>,
         logits: Ptr<f32>,
         best: Ptr<Best>,
+        /// On the host.
+        maxima: Ptr<f32>,
         vocab: u32,
         divisor: f32,
     }

@@ -9,7 +9,6 @@ pub struct Launch<A> {
     pub(crate) kernel: Kernel,
     pub(crate) grid: [usize; 3],
     pub(crate) threads: usize,
-
     pub(crate) args: A,
 }
 
@@ -50,10 +49,11 @@ impl Kernels {
         let (attend, merge) = match form {
             AttentionForm::Pieces => {
                 let beside = (2 * self.card.multiprocessors / (shapes.kv_heads * tiles)).max(8);
+                let merge_threads = (args.parts as usize).next_multiple_of(32).min(32 * MERGE_WARPS);
                 let grid = [beside.min(args.parts as usize), shapes.kv_heads, tiles];
                 (
                     launch(self.attend_pieces, grid, 128, args),
-                    launch(self.merge_pieces, [values.div_ceil(128), tokens, 1], 32, args),
+                    launch(self.merge_pieces, [values / 32, tokens, 1], merge_threads, args),
                 )
             }
             AttentionForm::Whole => (
@@ -159,7 +159,9 @@ impl Kernels {
         args: ScanArgs,
     ) -> impl Iterator<Item = Launch<ScanArgs>> + use<> {
         let kernels = [self.scan_logits].into_iter().chain(weighs.then_some(self.weigh_logits));
-        kernels.map(move |kernel| launch(kernel, [(args.vocab as usize).div_ceil(1024), rows, 1], 256, args))
+        kernels.map(move |kernel| {
+            launch(kernel, [(args.vocab as usize).div_ceil(8 * LOGIT_BLOCK), rows, 1], 256, args)
+        })
     }
 
     pub fn end_window(&self, args: EndArgs) -> Launch<EndArgs> {

@@ -7,6 +7,7 @@ use std::ops::Range;
 
 use crate::indexer::first_bits;
 use crate::piece::{MOST_HEAD_VALUES, PIECE_TOKENS, Partial, Piece, Softmax, TILE_QUERIES, Typed};
+use crate::pool::Seat;
 use crate::prefetch::touch;
 use crate::project::nth_range;
 use crate::shared::{Shared, room};
@@ -137,13 +138,13 @@ impl Kernels {
             threads == 1 || pieces == tiles.len() || tiles.len() >= TILES_A_THREAD * threads;
         if has_enough_tiles || heads.kept_bytes(kept) > MOST_KEPT_BYTES {
             // The last tiles see the most, so they start first.
-            return self.pool.run(tiles.len(), &|task, scratch| {
+            return self.pool.deal(tiles.len(), &|task, Seat { scratch, .. }| {
                 reader.walk(&tiles[tiles.len() - 1 - task], scratch.view());
             });
         }
         let softmax = Shared::new(room(kept_softmax, kept));
         let values = Shared::new(room(kept_values, kept * heads.size));
-        self.pool.run(pieces, &|task, scratch| {
+        self.pool.deal(pieces, &|task, Seat { scratch, .. }| {
             let tile = &tiles[tiles.partition_point(|tile| tile.first_task <= task) - 1];
             let (piece, partial) = (task - tile.first_task, scratch.view());
             if !reader.read(tile, piece, partial) {
@@ -158,7 +159,7 @@ impl Kernels {
                 }
             }
         });
-        self.pool.run(tiles.len(), &|task, _| reader.merge_kept(&tiles[task], kept_softmax, kept_values));
+        self.pool.for_each(tiles.len(), |task| reader.merge_kept(&tiles[task], kept_softmax, kept_values));
     }
 
     fn store(&mut self, attention: &Attention<'_>, projected: &mut [f32], cache: &mut [u8]) {
@@ -177,7 +178,7 @@ impl Kernels {
         let mut pages: Vec<usize> = starts[..starts.len() - 1].iter().map(|&token| cells[token].0).collect();
         pages.sort_unstable();
         assert!(pages.windows(2).all(|pair| pair[0] != pair[1]), "two runs write to one page");
-        self.pool.run(pages.len() * heads.kv, &|task, _| {
+        self.pool.for_each(pages.len() * heads.kv, |task| {
             let (tokens, kv_head) = (starts[task / heads.kv]..starts[task / heads.kv + 1], task % heads.kv);
             let at = cells[tokens.start].0 * heads.page_bytes() + kv_head * heads.piece_bytes();
             // SAFETY: no other task has this page and KV head.

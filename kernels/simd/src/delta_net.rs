@@ -2,6 +2,7 @@
 
 use crate::lanes::{Floats, Lanes};
 use crate::level::Kernel;
+use crate::pool::Seat;
 use crate::rows::{dot, sigmoid, silu};
 use crate::shared::Shared;
 use crate::states::States;
@@ -143,7 +144,7 @@ impl Kernels {
         let states = States::new(slots, net.state_floats(), runs);
         self.convolve(net.convolution, (projected, width), &states);
         let (level, channels, output) = (self.level, net.convolution.channels(), Shared::new(output));
-        self.pool.run(runs.len() * heads, &|task, scratch| {
+        self.pool.deal(runs.len() * heads, &|task, Seat { scratch, .. }| {
             let (run, head) = (task / heads, task % heads);
             let matrix =
                 &mut scratch.view::<[[f32; MOST_SIZE]; MOST_SIZE]>().as_flattened_mut()[..size * size];

@@ -207,13 +207,13 @@ impl Kernels {
             return;
         }
         let ranks = Shared::new(room(&mut choice.ranks, batch.tokens * blocks));
-        self.pool.run(blocks.div_ceil(TASK_BLOCKS), &|task, _| {
+        self.pool.for_each(blocks.div_ceil(TASK_BLOCKS), |task| {
             let (blocks, row_blocks) = (nth_range(task, TASK_BLOCKS, blocks), blocks);
             level.run(Scoring { indexer, batch, queries, width, cache, blocks, ranks: &ranks, row_blocks });
         });
         let hidden = Shared::new(&mut choice.hidden[first_token * pieces..]);
         // SAFETY: each token has its own row of both.
-        self.pool.run(batch.tokens, &|token, _| unsafe {
+        self.pool.for_each(batch.tokens, |token| unsafe {
             let ranks = ranks.part_mut(token * blocks, complete_at(token));
             indexer.hide_losers(ranks, hidden.part_mut(token * pieces, pieces));
         });

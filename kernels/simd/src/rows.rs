@@ -271,7 +271,7 @@ impl Kernels {
     /// `cost` is about how many values a row touches. The closure must be `#[inline(always)]`.
     pub(crate) fn for_each_row(&mut self, tokens: usize, cost: usize, row: impl Fn(usize) + Sync) {
         let (level, task_tokens) = (self.level, TASK_VALUES.div_ceil(cost));
-        self.pool.run(tokens.div_ceil(task_tokens), &|task, _| {
+        self.pool.for_each(tokens.div_ceil(task_tokens), |task| {
             let tokens = nth_range(task, task_tokens, tokens);
             level.vectorized(
                 #[inline(always)]

@@ -104,7 +104,7 @@ impl Kernels {
         let (level, channels) = (self.level, convolution.channels());
         let output = Shared::new(room(&mut self.convolved, states.tokens * channels));
         let strips = channels.div_ceil(STRIP_CHANNELS);
-        self.pool.run(states.runs.len() * strips, &|task, _| {
+        self.pool.for_each(states.runs.len() * strips, |task| {
             let (run, channels) = (task / strips, nth_range(task % strips, STRIP_CHANNELS, channels));
             let (first, count) = (channels.start, channels.len());
             let strip = Strip { convolution, states, rows, width, run, first, count };

@@ -82,7 +82,7 @@ impl Drafter for Mtp {
             self.rates.observe(request, ANY, contest.is_some_and(|contest| contest.layer.token == last));
         }
         if let Some(Prediction { token, guess, probability, .. }) = prediction {
-            // A guess at what follows the argmax says nothing if another token was drawn.
+            // A guess at what follows the stage's token says nothing if the coordinator drew another.
             let contest = (token == last).then(|| Contest {
                 layer: Draft { token: guess, probability },
                 lookup: self.lookup.draft(request, tokens, 1).pop(),
@@ -117,7 +117,7 @@ mod tests {
 
     const ID: RequestId = RequestId(1);
 
-    /// The drafts once `tokens` has got its last, from a row whose argmax was `token`.
+    /// The drafts once `tokens` has got its last, from a row from which the stage chose `token`.
     fn drafts(mtp: &mut Mtp, tokens: &[u32], token: u32, (guess, probability): (u32, f32)) -> Vec<Draft> {
         mtp.hear(ID, tokens, Some(Prediction { position: tokens.len() - 2, token, guess, probability }));
         mtp.draft(ID, tokens, 3)
@@ -128,7 +128,7 @@ mod tests {
     }
 
     #[test]
-    fn a_guess_counts_only_after_its_own_argmax() {
+    fn a_guess_counts_only_after_its_own_token() {
         assert_eq!(drafted(&[1, 2, 3], 3, (7, 0.9)), [7]);
         assert!(drafted(&[1, 2, 3], 4, (7, 0.9)).is_empty());
     }

@@ -55,13 +55,13 @@ impl Planner {
             && self.cost.favours_guess(draft.probability)
     }
 
-    /// From the argmax of `tip`'s last row, which needs no round trip through the coordinator. The drafts
+    /// From the token of `tip`'s last row, which needs no round trip through the coordinator. The drafts
     /// are those that waiting for the verdict would most likely allow.
     pub(super) fn follow(&mut self, tip: &Part, requests: &mut Requests) -> Option<Start> {
         let sequence = requests.running.get_mut(&tip.request)?;
         let position = tip.positions().end;
         let can_follow = self.settings.geometry.stages == 1
-            && sequence.is_plain_greedy()
+            && sequence.is_left_to_stage(tip.rows().start)
             && tip.drafts() == 0
             && requests.pool.grow(&mut sequence.lease, position + 1) > position;
         can_follow.then(|| {
@@ -136,12 +136,15 @@ impl Planner {
     /// Whether the draft layer guesses in a window of these streams.
     fn asks_draft_layer(&mut self, starts: &[Start], gaps: u32) -> bool {
         let Settings { has_draft_layer, spec_tokens, spec_min_p, .. } = self.settings;
+        if !has_draft_layer || spec_tokens == 1 || spec_min_p == 0.0 {
+            return true;
+        }
         let rates: Vec<_> = starts.iter().map(|start| self.drafter.guess_rate(start.request)).collect();
         let pays = rates.iter().any(|&rate| rate >= spec_min_p)
             && (self.settings.is_pipelined() || self.cost.favours_draft_layer(&rates, gaps));
         self.windows_unguessed += u32::from(!starts.is_empty());
-        let is_forced = !has_draft_layer || spec_tokens == 1 || spec_min_p == 0.0;
-        if pays || is_forced || self.windows_unguessed >= TRIAL_EVERY_WINDOWS {
+
+        if pays || self.windows_unguessed >= TRIAL_EVERY_WINDOWS {
             self.windows_unguessed = 0;
         }
         self.windows_unguessed == 0
@@ -155,7 +158,7 @@ impl Planner {
         requests: &mut Requests,
     ) -> Vec<Part> {
         let could_follow = self.settings.geometry.stages == 1
-            && starts.iter().all(|start| requests.running[&start.request].is_plain_greedy());
+            && starts.iter().all(|start| requests.running[&start.request].is_left_to_stage(start.position));
         let sizes = self.draft_sizes(&starts, prefills, spare_slots, could_follow.into());
         let guesses = self.asks_draft_layer(&starts, could_follow.into());
         let part = |(start, size): (Start, usize)| {

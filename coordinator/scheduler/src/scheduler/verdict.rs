@@ -35,7 +35,7 @@ impl Scheduler {
             } else {
                 let flight = self.pipeline.flights.remove(index);
                 let rows = Rows {
-                    argmax: &finished.argmax,
+                    tokens: &finished.tokens,
                     logits,
                     vocab: self.settings.geometry.vocab,
                     draft_tokens: &finished.draft_tokens,

@@ -32,6 +32,12 @@ fn sampled(seed: u64, prompt_tokens: usize, max_tokens: usize) -> Request {
     Request { sampling, logprobs: Some(2), ..greedy(seed, prompt_tokens, max_tokens) }
 }
 
+/// Only the coordinator can draw its tokens.
+fn penalized(seed: u64, prompt_tokens: usize, max_tokens: usize) -> Request {
+    let request = sampled(seed, prompt_tokens, max_tokens);
+    Request { sampling: Sampling { presence_penalty: 0.1, ..request.sampling }, ..request }
+}
+
 impl Rig {
     fn submit_all(&mut self, requests: impl IntoIterator<Item = Request>) -> Vec<RequestId> {
         requests.into_iter().map(|request| self.submit(request)).collect()

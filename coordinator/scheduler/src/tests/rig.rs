@@ -6,6 +6,7 @@ use terrace_engine::{Output, Request, Status};
 use terrace_proto::worker::{Finished, Landed, Park, Parked, Report, Window};
 use terrace_proto::{Geometry, Helper, NO_TOKEN, WorkerId};
 use terrace_residency::{Budget, Plan, Policy, Residency, Sizing, StageSizing};
+use terrace_sampler::{Row, draw_window};
 
 use super::toy::{self, Cache, NAN_TOKEN, POISON_TOKEN, VOCAB};
 use crate::{Action, Event, RequestId, Scheduler, Settings, WindowRecord};
@@ -40,7 +41,7 @@ struct Stage {
     /// Run, and not yet seen by the scheduler.
     reports: VecDeque<(Finished, Vec<f32>)>,
     /// Of the window before; empty if it was aborted.
-    argmax: Vec<u32>,
+    tokens: Vec<u32>,
     aborts: [u64; 2],
     /// For each parity, the window that the stage has not reported.
     open: [Option<u64>; 2],
@@ -48,8 +49,8 @@ struct Stage {
 
 impl Stage {
     fn new(settings: &Settings) -> Self {
-        let (queue, parks, reports, argmax) = Default::default();
-        Self { cache: Cache::new(settings), queue, parks, reports, argmax, aborts: [0; 2], open: [None; 2] }
+        let (queue, parks, reports, tokens) = Default::default();
+        Self { cache: Cache::new(settings), queue, parks, reports, tokens, aborts: [0; 2], open: [None; 2] }
     }
 }
 
@@ -285,7 +286,7 @@ impl Rig {
         let mut aborted = is_given_up && !finishes_anyway;
         for span in &mut window.spans {
             if let Some(row) = span.follows_row {
-                span.tokens[0] = stage.argmax.get(row as usize).copied().unwrap_or(NO_TOKEN);
+                span.tokens[0] = stage.tokens.get(row as usize).copied().unwrap_or(NO_TOKEN);
                 aborted |= span.tokens[0] == NO_TOKEN;
             }
         }
@@ -297,7 +298,7 @@ impl Rig {
         }
         let guesses = self.settings.has_draft_layer && !window.skips_guesses;
         let guess_ns = if guesses { self.guess_ns } else { 0 };
-        let (mut argmax, mut logits, mut draft_tokens) = (Vec::new(), Vec::new(), Vec::new());
+        let (mut chosen, mut logits, mut contexts) = (Vec::new(), Vec::new(), Vec::new());
         for (number, span) in window.spans.iter().enumerate() {
             let is_sound = !aborted && !self.spoiled.contains(&(window.id, number));
             let sequence = stage.cache.run(span).filter(|_| is_sound);
@@ -308,12 +309,17 @@ impl Rig {
             for back in (0..span.outputs as usize).rev().filter(|_| !aborted) {
                 let seen = sequence.as_ref().map_or(&[NAN_TOKEN][..], |all| &all[..all.len() - back]);
                 let row = toy::logits(seen);
-                draft_tokens.extend(guesses.then(|| toy::guess(seen)));
-                argmax.push(toy::argmax(&row));
+                contexts.extend(guesses.then(|| seen.to_vec()));
+                chosen.push(toy::argmax(&row));
                 logits.extend(if span.logits { row } else { vec![f32::NAN; VOCAB] });
             }
         }
-        stage.argmax.clone_from(&argmax);
+        if !aborted {
+            draw_window(&window.spans, &mut chosen, |row| Row::new(&logits[row * VOCAB..][..VOCAB]));
+        }
+        let draft_tokens: Vec<_> =
+            contexts.iter().zip(&chosen).map(|(seen, &token)| toy::guess(seen, token)).collect();
+        stage.tokens.clone_from(&chosen);
         self.now_ns += if window.spans[0].follows_row.is_none() { self.gap_ns } else { 0 };
         let started_ns = self.now_ns;
         self.now_ns += 1_000_000 + guess_ns + self.token_ns * (tokens.len() as u64 - 1);
@@ -331,7 +337,7 @@ impl Rig {
         let finished = Finished {
             window: window.id,
             aborted,
-            argmax,
+            tokens: chosen,
             used_experts,
             use_counts: vec![1],
             report: Some(report),

@@ -2,12 +2,12 @@
 
 use terrace_engine::Request;
 
-use super::{Rig, copying, greedy, recurrent, sampled, settings};
+use super::{Rig, copying, greedy, penalized, recurrent, sampled, settings};
 use crate::{Settings, WindowRecord};
 
 #[test]
 fn drafts_change_the_number_of_windows_and_nothing_else() {
-    for request in [greedy, sampled] {
+    for request in [greedy, sampled, penalized] {
         let totals = [1, 2, 4, 8].map(|spec_tokens| {
             let mut rig = Rig::new(Settings { spec_tokens, spec_min_p: 0.0, ..settings(1) }, 1);
             rig.serve(|| [copying(request(1, 0, 200))]);
@@ -43,15 +43,15 @@ fn a_verdict_is_awaited_only_by_an_idle_card_with_cores_to_spare() {
         rig.windows.iter().filter(|window| window.is_awaited).count()
     };
     // All but the prompt's window and the one after it.
-    assert_eq!(awaited(true, false, sampled), 48);
+    assert_eq!(awaited(true, false, penalized), 48);
     assert_eq!(
-        [awaited(true, false, greedy), awaited(true, true, sampled), awaited(false, false, sampled)],
+        [awaited(true, false, sampled), awaited(true, true, penalized), awaited(false, false, penalized)],
         [0; 3]
     );
 }
 
 #[test]
-fn greedy_windows_are_queued_ahead_until_there_is_a_draft() {
+fn windows_are_queued_ahead_unless_there_is_a_draft_or_a_penalty() {
     let followers = |spec_tokens, requests: fn() -> [Request; 2]| {
         let mut rig = Rig::new(Settings { spec_tokens, ..settings(1) }, 1);
         rig.serve(requests);
@@ -63,7 +63,13 @@ fn greedy_windows_are_queued_ahead_until_there_is_a_draft() {
         followers(1, || [greedy(1, 5, 50), Request { logprobs: Some(1), ..greedy(2, 5, 50) }]),
         (98, 0)
     );
-    assert_eq!(followers(1, || [sampled(1, 5, 50), greedy(2, 5, 40)]), (0, 0));
+    assert_eq!(followers(1, || [sampled(1, 5, 50), greedy(2, 5, 50)]), (98, 0));
+    assert_eq!(followers(1, || [penalized(1, 5, 50), greedy(2, 5, 40)]), (0, 0));
+    // The window that scores a prompt is not followed.
+    assert_eq!(
+        followers(1, || [Request { prompt_logprobs: true, ..sampled(1, 3, 50) }, greedy(2, 5, 0)]),
+        (48, 0)
+    );
     let (follows, accepted) = followers(8, || [copying(greedy(1, 0, 200)), greedy(2, 5, 0)]);
     assert!(follows > 0 && accepted > follows as u64, "{follows} {accepted}");
 }
@@ -71,7 +77,7 @@ fn greedy_windows_are_queued_ahead_until_there_is_a_draft() {
 #[test]
 fn guesses_right_and_wrong_leave_the_answer_alone() {
     for (stages, spec_tokens, request) in
-        [(2, 1, greedy as fn(_, _, _) -> _), (2, 4, sampled), (3, 4, greedy)]
+        [(2, 1, greedy as fn(_, _, _) -> _), (2, 4, sampled), (2, 4, penalized), (3, 4, greedy)]
     {
         let [honest, spoiled, always_spoiled] = [0, 2, 1].map(|wrong_guess_every| {
             let settings =

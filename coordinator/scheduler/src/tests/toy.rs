@@ -65,9 +65,9 @@ pub fn answer(request: Request, context_tokens: usize) -> Vec<Output> {
     outputs
 }
 
-/// The draft layer's guess at the token after the argmax of `tokens`. It is right seven times in ten.
-pub fn guess(tokens: &[u32]) -> u32 {
-    let tokens = [tokens, &[argmax(&logits(tokens))]].concat();
+/// The draft layer's guess at the token after `tokens` and `next`. It is right seven times in ten.
+pub fn guess(tokens: &[u32], next: u32) -> u32 {
+    let tokens = [tokens, &[next]].concat();
     let is_wrong = mix(tokens.len() as u64, tokens[0].into()) % 10 >= 7;
     argmax(&logits(&tokens)) ^ u32::from(is_wrong)
 }

@@ -77,11 +77,7 @@ impl Pool {
 
     /// Calls `task` once with each number below `count`, and returns when all have ended.
     pub fn for_each(&mut self, count: usize, task: impl Fn(usize) + Sync) {
-        self.run(count, &|index, _| task(index));
-    }
-
-    pub(crate) fn run(&mut self, count: usize, task: &(dyn Fn(usize, &mut Scratch) + Sync)) {
-        self.deal(count, &|index, seat| task(index, &mut seat.scratch));
+        self.deal(count, &|index, _| task(index));
     }
 
     /// Deals the tasks out in turn, so they start in about ascending order.

@@ -3,7 +3,9 @@
 //! Most blocks of a row weigh next to nothing. A draw takes a bound for each of those, from its largest score, and
 //! works out only a block that it falls in. If it falls in the bound's excess, it is repeated, so it stays exact.
 
-use super::math::{BLOCK, Row, exp, sum, vectorized};
+use std::borrow::Cow;
+
+use crate::math::{BLOCK, Row, exp, sum, vectorized};
 
 /// A block whose weights are all below this is bounded. The best token's weight is 1.
 const LIGHT: f32 = 1e-6;
@@ -19,16 +21,23 @@ struct Floor {
 
 const NO_FLOOR: Floor = Floor { weight: 0.0, index: usize::MAX };
 
-pub(super) struct Weights<'a> {
+pub(crate) struct Weights<'a> {
     row: &'a Row<'a>,
     max: f32,
     scale: f32,
+    /// On each block's weights.
+    bounds: Vec<f32>,
 }
 
 impl<'a> Weights<'a> {
     /// The softmax's numerators for `row`, whose largest score is `max`.
     pub fn new(row: &'a Row<'a>, max: f32, temperature: f32) -> Self {
-        Self { row, max, scale: temperature.recip().min(f32::MAX) }
+        let (mut bounds, scale) = (row.maxima.to_vec(), temperature.recip().min(f32::MAX));
+        vectorized(
+            #[inline(always)]
+            || bounds.iter_mut().for_each(|bound| *bound = weight(*bound, max, scale) * MARGIN),
+        );
+        Self { row, max, scale, bounds }
     }
 
     pub fn total(&self) -> f64 {
@@ -42,7 +51,7 @@ impl<'a> Weights<'a> {
     pub fn draw(&self, min_p: f32, top_p: f32, mut uniform: impl FnMut() -> f64) -> usize {
         let mut floor = Floor { weight: min_p, ..NO_FLOOR };
         let mut masses = self.masses(floor, LIGHT);
-        let mut nucleus = (top_p < 1.0).then(|| Nucleus::new(self, top_p));
+        let mut nucleus = (top_p < 1.0).then(|| Nucleus::new(self, top_p, (min_p == 0.0).then_some(&masses)));
         loop {
             let (block, offset) = locate(&masses, uniform() * total(&masses));
             let weights = self.block(block, floor);
@@ -62,25 +71,12 @@ impl<'a> Weights<'a> {
 
     /// Each block's weight above `floor`, or a bound on it if all its weights are below `light`.
     fn masses(&self, floor: Floor, light: f32) -> Vec<f32> {
-        let mut masses = self.bounds();
-        for (block, mass) in masses.iter_mut().enumerate() {
-            *mass = match *mass {
-                bound if bound < floor.weight || bound == 0.0 => 0.0,
-                bound if bound < light => bound * BLOCK as f32,
-                _ => sum(&self.block(block, floor)),
-            };
-        }
-        masses
-    }
-
-    /// On each block's weights.
-    fn bounds(&self) -> Vec<f32> {
-        let mut bounds = self.row.maxima.clone();
-        vectorized(
-            #[inline(always)]
-            || bounds.iter_mut().for_each(|bound| *bound = self.weight(*bound) * MARGIN),
-        );
-        bounds
+        let mass = |(block, &bound): (usize, &f32)| match bound {
+            bound if bound < floor.weight || bound == 0.0 => 0.0,
+            bound if bound < light => bound * BLOCK as f32,
+            _ => sum(&self.block(block, floor)),
+        };
+        self.bounds.iter().enumerate().map(mass).collect()
     }
 
     /// Zeros stand for what `floor` leaves out, and fill up the last block.
@@ -89,22 +85,22 @@ impl<'a> Weights<'a> {
         vectorized(
             #[inline(always)]
             || {
-                for (place, (weight, &score)) in
+                for (place, (kept, &score)) in
                     weights.iter_mut().zip(&self.row.scores[block * BLOCK..]).enumerate()
                 {
-                    let value = self.weight(score);
+                    let value = weight(score, self.max, self.scale);
                     let is_kept = (value > floor.weight) | (value == floor.weight) & ((place as u32) < ties);
-                    *weight = if is_kept { value } else { 0.0 };
+                    *kept = if is_kept { value } else { 0.0 };
                 }
             },
         );
         weights
     }
+}
 
-    #[inline(always)]
-    fn weight(&self, score: f32) -> f32 {
-        exp((score - self.max) * self.scale)
-    }
+#[inline(always)]
+fn weight(score: f32, max: f32, scale: f32) -> f32 {
+    exp((score - max) * scale)
 }
 
 /// Knows the total weight between two bounds, and exactly only once they leave a question open.
@@ -116,9 +112,10 @@ struct Nucleus<'a> {
 }
 
 impl<'a> Nucleus<'a> {
-    fn new(weights: &'a Weights<'a>, top_p: f32) -> Self {
-        let masses = weights.masses(NO_FLOOR, LIGHT);
-        let heavy = masses.iter().zip(weights.bounds()).filter(|&(_, bound)| bound >= LIGHT);
+    /// `masses` are those without a floor, if they are at hand.
+    fn new(weights: &'a Weights<'a>, top_p: f32, masses: Option<&[f32]>) -> Self {
+        let masses = masses.map_or_else(|| Cow::Owned(weights.masses(NO_FLOOR, LIGHT)), Cow::Borrowed);
+        let heavy = masses.iter().zip(&weights.bounds).filter(|&(_, &bound)| bound >= LIGHT);
         let least = heavy.map(|(&mass, _)| f64::from(mass)).sum();
         Self { weights, share: top_p.into(), least, most: total(&masses) }
     }

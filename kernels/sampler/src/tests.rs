@@ -2,6 +2,8 @@ use std::time::Instant;
 
 use super::*;
 
+const PLAIN: Draw = Draw { temperature: 1.0, top_k: 0, top_p: 1.0, min_p: 0.0, seed: 0 };
+
 /// Uneven, with no order, over about `spread` nats.
 fn row(vocab: usize, spread: f32) -> Vec<f32> {
     (0..vocab as u64).map(|id| math::uniform([id, 0, 0]).powi(4) as f32 * spread - 3.0).collect()
@@ -14,9 +16,9 @@ fn ranked(logits: &[f32]) -> Vec<usize> {
 }
 
 /// The distribution that `sampling` describes, by sorting, in f64.
-fn expected(logits: &[f32], sampling: &Sampling) -> Vec<f64> {
+fn expected(logits: &[f32], sampling: Draw) -> Vec<f64> {
     let mut ids = ranked(logits);
-    ids.truncate(if sampling.top_k == 0 { logits.len() } else { sampling.top_k });
+    ids.truncate(if sampling.top_k == 0 { logits.len() } else { sampling.top_k as usize });
     let weight = |id: usize| f64::from((logits[id] - logits[ids[0]]) / sampling.temperature).exp();
     let total: f64 = ids.iter().map(|&id| weight(id)).sum();
     let (mut kept, mut mass) = (vec![0.0; logits.len()], 0.0);
@@ -30,9 +32,8 @@ fn expected(logits: &[f32], sampling: &Sampling) -> Vec<f64> {
     kept.iter().map(|weight| weight / mass).collect()
 }
 
-fn draws(logits: &[f32], sampling: Sampling, prompt: &[u32], count: usize) -> Vec<u32> {
-    let (mut sampler, scratch) = (Sampler::new(sampling, None, prompt), &mut Scratch::default());
-    (0..count).map(|position| sampler.sample(logits, position, scratch).unwrap()).collect()
+fn draws(logits: &[f32], sampling: Draw, count: usize) -> Vec<u32> {
+    (0..count).map(|position| draw(sampling, Row::new(logits), position).unwrap()).collect()
 }
 
 #[test]
@@ -48,10 +49,10 @@ fn draws_follow_the_distribution_that_sorting_gives() {
     ];
     for logits in [row(300, 7.0), row(300, 7.0).iter().map(|logit| logit.round()).collect()] {
         for (temperature, top_k, top_p, min_p) in cases.into_iter().chain(more) {
-            let sampling = Sampling { temperature, top_k, top_p, min_p, ..Sampling::default() };
+            let sampling = Draw { temperature, top_k, top_p, min_p, seed: 0 };
             let mut counts = vec![0.0; logits.len()];
-            draws(&logits, sampling.clone(), &[], DRAWS).iter().for_each(|&id| counts[id as usize] += 1.0);
-            for (id, probability) in expected(&logits, &sampling).into_iter().enumerate() {
+            draws(&logits, sampling, DRAWS).iter().for_each(|&id| counts[id as usize] += 1.0);
+            for (id, probability) in expected(&logits, sampling).into_iter().enumerate() {
                 let mean = probability * DRAWS as f64;
                 let allowed = if mean == 0.0 { 0.0 } else { 5.0 * mean.sqrt() + 2.0 };
                 assert!(
@@ -106,11 +107,10 @@ fn a_nucleus_can_end_among_light_blocks() {
 #[test]
 fn a_draw_depends_on_the_seed_and_the_position_alone() {
     let logits = row(1000, 2.0);
-    let sampling = |seed| Sampling { temperature: 1.0, top_p: 0.5, seed, ..Sampling::default() };
-    let tokens = draws(&logits, sampling(1), &[], 20);
-    let alone = Sampler::new(sampling(1), None, &[]).sample(&logits, 13, &mut Scratch::default());
-    assert_eq!(alone, Ok(tokens[13]));
-    assert_ne!(tokens, draws(&logits, sampling(2), &[], 20));
+    let sampling = |seed| Draw { top_p: 0.5, seed, ..PLAIN };
+    let tokens = draws(&logits, sampling(1), 20);
+    assert_eq!(draw(sampling(1), Row::new(&logits), 13), Some(tokens[13]));
+    assert_ne!(tokens, draws(&logits, sampling(2), 20));
 }
 
 #[test]
@@ -118,10 +118,10 @@ fn logprobs_agree_with_f64_and_ties_go_to_the_lower_id() {
     for vocab in [3, 129, 152_003] {
         let logits: Vec<f32> = row(vocab, 120.0).iter().map(|logit| logit.round() / 4.0).collect();
         let ln_total = logits.iter().map(|&logit| f64::from(logit).exp()).sum::<f64>().ln();
-        let logprobs = logprobs(&logits, 1, 20);
-        let ids: Vec<_> = logprobs.top.iter().map(|&(id, _)| id as usize).collect();
+        let (chosen, top) = logprobs(&logits, 1, 20);
+        let ids: Vec<_> = top.iter().map(|&(id, _)| id as usize).collect();
         assert_eq!(ids, ranked(&logits)[..vocab.min(20)]);
-        for (id, logprob) in logprobs.top.into_iter().chain([(1, logprobs.chosen)]) {
+        for (id, logprob) in top.into_iter().chain([(1, chosen)]) {
             assert!((f64::from(logprob - logits[id as usize]) + ln_total).abs() < 1e-5, "{id}: {logprob}");
         }
     }
@@ -143,59 +143,33 @@ fn exp_is_accurate_and_vectors_give_the_scalar_bits() {
 }
 
 #[test]
-fn penalties_and_bias_move_the_greedy_choice() {
-    let plain = Sampling::default;
-    let cases = [
-        (plain(), [0, 0, 0, 0]),
-        (Sampling { repetition_penalty: 2.0, ..plain() }, [1, 2, 0, 0]),
-        (Sampling { presence_penalty: 1.5, ..plain() }, [0, 1, 0, 0]),
-        (Sampling { frequency_penalty: 0.6, ..plain() }, [0, 0, 1, 0]),
-        (Sampling { logit_bias: vec![(3, 6.0)], ..plain() }, [3, 3, 3, 3]),
+fn a_window_is_drawn_as_far_as_its_drafts_survive() {
+    let (logits, settings) = (row(1000, 2.0), Draw { seed: 5, ..PLAIN });
+    let drawn = draws(&logits, settings, 14);
+    let span = |tokens: &[u32], outputs, draw| Span {
+        position: 9,
+        tokens: tokens.to_vec(),
+        outputs,
+        draw,
+        ..Span::default()
+    };
+    let spans = [
+        span(&[0, 0], 2, None),
+        span(&[0, drawn[10], drawn[11] + 1, drawn[12]], 4, Some(settings)),
+        span(&[0, 0, 0], 0, Some(settings)),
+        span(&[0, drawn[10]], 2, Some(settings)),
+        span(&[0, 0, 0, 0], 1, Some(settings)),
     ];
-    for (sampling, tokens) in cases {
-        assert_eq!(draws(&[4.0, 3.0, 2.2, -1.0], sampling.clone(), &[0], 4), tokens, "{sampling:?}");
-    }
-    assert_eq!(draws(&[-1.0, -1.5], Sampling { repetition_penalty: 2.0, ..plain() }, &[0], 1), [1]);
-}
-
-#[test]
-fn a_score_that_overflows_is_drawn() {
-    let sampling = Sampling { temperature: 1.0, repetition_penalty: 0.01, ..Sampling::default() };
-    assert_eq!(draws(&[1.0, 1e38], sampling, &[1], 2), [1, 1]);
-}
-
-/// Allows the ids from the last token's successor on.
-struct Rising(usize);
-
-impl Constraint for Rising {
-    fn mask(&mut self, logits: &mut [f32]) -> Result<(), Error> {
-        logits[..self.0].fill(f32::NEG_INFINITY);
-        Ok(())
-    }
-
-    fn accept(&mut self, token: u32) -> Result<(), Error> {
-        self.0 = token as usize + 1;
-        Ok(())
-    }
-}
-
-#[test]
-fn a_constraint_holds_until_it_allows_nothing() {
-    for (temperature, top_k) in [(0.0, 0), (1.0, 0), (1.0, 50)] {
-        let sampling = Sampling { temperature, top_k, ..Sampling::default() };
-        let mut sampler = Sampler::new(sampling, Some(Box::new(Rising(0))), &[]);
-        let (logits, scratch) = (row(500, 3.0), &mut Scratch::default());
-        let tokens: Vec<_> =
-            (0..=500).map_while(|position| sampler.sample(&logits, position, scratch).ok()).collect();
-        assert!(tokens.is_sorted_by(|a, b| a < b) && tokens.last() == Some(&499), "{tokens:?}");
-    }
+    let mut tokens = [1000, 1001, 1002, 1003, 1004, 1005, NO_TOKEN, 1007, 1008];
+    draw_window(&spans, &mut tokens, |_| Row::new(&logits));
+    assert_eq!(tokens, [1000, 1001, drawn[10], drawn[11], 1004, 1005, NO_TOKEN, 1007, drawn[13]]);
 }
 
 #[test]
 #[ignore = "a benchmark: prints the time for a row"]
 fn time_a_row() {
     // As a model's: a few likely tokens, far above the rest.
-    let (mut logits, scratch) = (row(151_936, 8.0), &mut Scratch::default());
+    let mut logits = row(151_936, 8.0);
     (0..50).for_each(|rank| logits[rank * 3001] = 20.0 - rank as f32 / 4.0);
     let time = |name: &str, work: &mut dyn FnMut(usize) -> u32| {
         let mut times: Vec<_> = (0..501)
@@ -207,12 +181,12 @@ fn time_a_row() {
             .collect();
         println!("{name}: {:?}", times.select_nth_unstable(250).1);
     };
+    let maxima = Row::new(&logits).maxima;
     for (top_k, top_p) in [(40, 0.95), (0, 1.0), (0, 0.95)] {
-        let mut sampler =
-            Sampler::new(Sampling { temperature: 0.7, top_k, top_p, ..Sampling::default() }, None, &[]);
+        let sampling = Draw { temperature: 0.7, top_k, top_p, ..PLAIN };
         time(&format!("top-k {top_k}, top-p {top_p}"), &mut |at| {
-            sampler.sample(&logits, at, scratch).unwrap()
+            draw(sampling, Row::with_maxima(&logits, &maxima), at).unwrap()
         });
     }
-    time("5 logprobs", &mut |_| logprobs(&logits, 0, 5).top[0].0);
+    time("5 logprobs", &mut |_| logprobs(&logits, 0, 5).1[0].0);
 }

@@ -1,13 +1,16 @@
 //! Arithmetic over a row of logits. It is plain IEEE operations in a written order, with no call to
 //! the system's math library, so a result depends on the row alone.
 
+use std::borrow::Cow;
+
+/// A row is summarised in blocks, so that most of it is never read twice.
+pub(crate) use terrace_proto::LOGIT_BLOCK as BLOCK;
+
 /// Independent chains in a sum or a maximum, so that the compiler can use vectors.
 const LANES: usize = 16;
-/// A row is summarised in blocks of this many values, so that most of it is never read twice.
-pub(super) const BLOCK: usize = 128;
 
 /// Runs `work` compiled for AVX2 where the CPU has it. The operations, and so the bits, are the same.
-pub(super) fn vectorized<R>(work: impl FnOnce() -> R) -> R {
+pub(crate) fn vectorized<R>(work: impl FnOnce() -> R) -> R {
     #[target_feature(enable = "avx2")]
     fn with_avx2<R>(work: impl FnOnce() -> R) -> R {
         work()
@@ -33,7 +36,7 @@ fn reduce(block: &[f32], start: f32, join: impl Fn(f32, f32) -> f32) -> f32 {
 }
 
 #[inline(always)]
-pub(super) fn sum(block: &[f32]) -> f32 {
+pub(crate) fn sum(block: &[f32]) -> f32 {
     reduce(block, 0.0, |a, b| a + b)
 }
 
@@ -44,7 +47,7 @@ fn max(block: &[f32]) -> f32 {
 
 /// For `x <= 0`. Unlike the experts' `exp` it needs no fused multiply-add, and it reaches exactly zero.
 #[inline(always)]
-pub(super) fn exp(x: f32) -> f32 {
+pub(crate) fn exp(x: f32) -> f32 {
     // Adding this leaves the nearest integer in the low bits of the mantissa.
     const ROUNDER: f32 = 12_582_912.0;
     const LN_2_HIGH: f32 = 355.0 / 512.0;
@@ -59,7 +62,7 @@ pub(super) fn exp(x: f32) -> f32 {
 }
 
 /// For `x >= 1`: the exponent, and the series of 2 atanh((m - 1) / (m + 1)) for the mantissa `m`.
-pub(super) fn ln(x: f64) -> f64 {
+pub(crate) fn ln(x: f64) -> f64 {
     let exponent = (x.to_bits() >> 52) - 1023;
     let mantissa = f64::from_bits(x.to_bits() - (exponent << 52));
     let z = (mantissa - 1.0) / (mantissa + 1.0);
@@ -68,9 +71,9 @@ pub(super) fn ln(x: f64) -> f64 {
 }
 
 /// Scores, and the largest of each block.
-pub(super) struct Row<'a> {
-    pub scores: &'a [f32],
-    pub maxima: Vec<f32>,
+pub struct Row<'a> {
+    pub(crate) scores: &'a [f32],
+    pub(crate) maxima: Cow<'a, [f32]>,
 }
 
 impl<'a> Row<'a> {
@@ -89,15 +92,21 @@ impl<'a> Row<'a> {
                 }
             },
         );
-        Self { scores, maxima }
+        Self { scores, maxima: maxima.into() }
+    }
+
+    /// For a row whose maxima a card has found.
+    pub fn with_maxima(scores: &'a [f32], maxima: &'a [f32]) -> Self {
+        assert_eq!(maxima.len(), scores.len().div_ceil(BLOCK));
+        Self { scores, maxima: maxima.into() }
     }
 
     /// The `count` largest scores with their indices, best first; ties go to the lower index.
-    pub fn best(&self, count: usize) -> Vec<(u32, f32)> {
+    pub(crate) fn best(&self, count: usize) -> Vec<(u32, f32)> {
         let Self { scores, maxima } = self;
         // `count` blocks hold a score that reaches the floor, so no lower score is among the best.
         let floor = match count.checked_sub(1).filter(|&rank| rank < maxima.len()) {
-            Some(rank) => *maxima.clone().select_nth_unstable_by(rank, |a, b| b.total_cmp(a)).1,
+            Some(rank) => *maxima.to_vec().select_nth_unstable_by(rank, |a, b| b.total_cmp(a)).1,
             None => f32::NEG_INFINITY,
         };
         let blocks = scores.chunks(BLOCK).enumerate().filter(|&(block, _)| maxima[block] >= floor);
@@ -117,7 +126,7 @@ impl<'a> Row<'a> {
 }
 
 /// A number in [0, 1) that is a function of its key alone: SplitMix64's finaliser, once for each word.
-pub(super) fn uniform(key: [u64; 3]) -> f64 {
+pub(crate) fn uniform(key: [u64; 3]) -> f64 {
     let mixed = key.into_iter().fold(0u64, |state, word| {
         let z = (state ^ word).wrapping_add(0x9E37_79B9_7F4A_7C15);
         let z = (z ^ (z >> 30)).wrapping_mul(0xBF58_476D_1CE4_E5B9);

@@ -1,0 +1,39 @@
+//! Holds a window's report back until the device is at work on the next, which would otherwise wait for it.
+
+use std::ops::Range;
+
+use terrace_proto::Events;
+use terrace_proto::worker::{Finished, event};
+
+pub struct Outbox {
+    events: Events,
+    held: Option<Finished>,
+    /// For the held report, or else the running window: tokens routed to each of a run of experts.
+    uses: Vec<u32>,
+    first_expert: usize,
+}
+
+impl Outbox {
+    pub fn new(events: Events) -> Self {
+        Self { events, held: None, uses: Vec::new(), first_expert: 0 }
+    }
+
+    /// Takes a pass's counts for `experts`, which follow those of the window's last pass. The outbox has been flushed.
+    pub fn add_uses(&mut self, all: &[u32], experts: Range<usize>) {
+        self.first_expert = experts.start - self.uses.len();
+        self.uses.extend_from_slice(&all[experts]);
+    }
+
+    /// The outbox has been flushed.
+    pub fn hold(&mut self, finished: Finished) {
+        self.held = Some(finished);
+    }
+
+    pub fn flush(&mut self) {
+        let Some(mut finished) = self.held.take() else { return };
+        let uses = (self.first_expert as u32..).zip(self.uses.drain(..));
+        (finished.used_experts, finished.use_counts) =
+            uses.filter(|&(_, count)| count > 0 && !finished.aborted).unzip();
+        self.events.send(event::Kind::Finished(finished));
+    }
+}
