@@ -32,6 +32,8 @@ INLINE float* partial_of(const AttentionArgs& a, u32 token, u32 head, u32 part) 
 template <int M>
 struct Attender {
     static constexpr int N = HEAD_SIZE / 32;
+    // A piece's values are loaded with its keys, where the registers hold both.
+    static constexpr bool LOADS_BOTH = M == 1 && HEAD_SIZE * KV_BITS <= 2048;
     struct Shared {
         alignas(16) SharedRow<HEAD_SIZE> queries[16 * M];
         alignas(16) SharedRow<PAGE_TOKENS> weights[16 * M];
@@ -106,8 +108,9 @@ struct Attender {
 
     // The queries are loaded for the block's first piece, while its keys are on their way. If it STARTS_EARLY, before
     // the previous kernel has ended, then the few positions that this window stores are loaded again.
-    template <bool STARTS_EARLY>
-    INLINE void add_piece(u32 piece, const Page& page, bool is_first) {
+    // It calls `midway` between the two products.
+    template <bool STARTS_EARLY, class Midway>
+    INLINE void add_piece(u32 piece, const Page& page, bool is_first, Midway midway) {
         const u32 start = piece * PAGE_TOKENS;
         const int first_new = tile.position - start, end = position(tile.queries) + 1 - start;
         Columns<false, STARTS_EARLY> keys(page, HEAD_SIZE);
@@ -116,9 +119,9 @@ struct Attender {
             if (STARTS_EARLY && is_first) await_previous_kernel(), (early.load(page, first_new, end), ...);
             if (is_first) load_queries();
             weigh(keys, start);
+            midway();
         };
-        // The values are asked for early too, where the registers hold them.
-        if constexpr (M == 1 && HEAD_SIZE * KV_BITS <= 2048) {
+        if constexpr (LOADS_BOTH) {
             Columns<true, STARTS_EARLY> values(page, end);
             weigh_piece(keys, values);
             values.multiply(sums, shared.weights);
@@ -162,16 +165,17 @@ KERNEL __launch_bounds__(128, 2) attend_pieces(const AttentionArgs a) {
     admit_next_kernel();
     Attender<1> attender = {a, a.tiles[blockIdx.z], blockIdx.y, shared};
     const u32 pieces = blockIdx.z < a.frame->tiles ? attender.position(attender.tile.queries) / PAGE_TOKENS + 1 : 0;
-    constexpr u32 WARP_BYTES = PAGE_BYTES / KV_HEADS / 4;
     Page next = blockIdx.x < pieces ? attender.page(blockIdx.x) : Page{};
-    if (next.start) prefetch(next.start + warp() * WARP_BYTES, WARP_BYTES);
+    next.prefetch_half(0), next.prefetch_half(1);
+    // Only the next load is asked for: all blocks' next pages together would push each other out of L2.
     _Pragma("unroll 1") for (u32 piece = blockIdx.x; piece < pieces; piece += gridDim.x) {
         const Page page = next;
-        if (piece + gridDim.x < pieces) {
-            next = attender.page(piece + gridDim.x);
-            prefetch(next.start + warp() * WARP_BYTES, WARP_BYTES);
-        }
-        attender.add_piece<true>(piece, page, piece == blockIdx.x);
+        next = piece + gridDim.x < pieces ? attender.page(piece + gridDim.x) : Page{};
+        if (!attender.LOADS_BOTH && piece != blockIdx.x) page.prefetch_half(1);
+        attender.add_piece<true>(piece, page, piece == blockIdx.x, [&] {
+            next.prefetch_half(0);
+            if (attender.LOADS_BOTH) next.prefetch_half(1);
+        });
         attender.flush(piece);
     }
     await_previous_kernel();
@@ -184,44 +188,85 @@ KERNEL __launch_bounds__(128) attend_whole(const AttentionArgs a) {
     await_previous_kernel();
     Whole attender = {a, a.tiles[gridDim.y - 1 - blockIdx.y], blockIdx.x, shared};
     const u32 last = attender.position(attender.tile.queries) / PAGE_TOKENS;
-    _Pragma("unroll 1") for (u32 piece = 0; piece <= last; piece++) attender.add_piece<false>(piece, attender.page(piece), piece == 0);
+    _Pragma("unroll 1") for (u32 piece = 0; piece <= last; piece++) attender.add_piece<false>(piece, attender.page(piece), piece == 0, [] {});
     attender.flush(0);
 }
 
-// Merges each query's parts, loading AHEAD at a time. Grid: (a thread for each four values of a token; tokens).
-template <u32 AHEAD>
-INLINE void merge(const AttentionArgs& a) {
-    admit_next_kernel();
-    const u32 token = blockIdx.y, index = 4 * (blockDim.x * blockIdx.x + threadIdx.x);
-    const u32 parts = min(a.parts, a.tokens[token].position / PAGE_TOKENS + 1);
-    await_previous_kernel();
-    if (index >= HEADS * HEAD_SIZE) return;
-    Softmax softmax;
-    float4 sum = {};
-    for (u32 first = 0; first < parts; first += AHEAD) {
-        float4 values[AHEAD] = {};
-        float2 weights[AHEAD] = {};
-        const float* partials = partial_of(a, token, index / HEAD_SIZE, first);
-        UNROLL for (u32 i = 0; i < AHEAD; i++) {
-            const float* partial = partials + i * PARTIAL_FLOATS;
-            if (first + i < parts) values[i] = *(const float4*)(partial + index % HEAD_SIZE), weights[i] = *(const float2*)(partial + HEAD_SIZE);
-        }
-        // Keeps the compiler from moving each load down to its use, where they would wait one by one.
-        __syncwarp(__activemask());
-        UNROLL for (u32 i = 0; i < AHEAD; i++) {
-            // Without a branch, the parts' exponentials overlap.
-            Softmax next = softmax;
-            next.merge(weights[i].x, weights[i].y);
-            const float4 v = values[i], merged = {next.blend(sum.x, v.x), next.blend(sum.y, v.y), next.blend(sum.z, v.z), next.blend(sum.w, v.w)};
-            const bool counts = first + i < parts && !(INDEX_BLOCKS && weights[i].x == minus_infinity());
-            softmax = counts ? next : softmax, sum = counts ? merged : sum;
-        }
+// Divides N of a token's values, from `index` on, by their softmax's total, and gates them.
+template <int N>
+INLINE void emit_attended(const AttentionArgs& a, u32 token, u32 index, float (&values)[N], float total) {
+    const float* gates = a.projected + size_t(token) * a.stride + index / HEAD_SIZE * QUERY_STRIDE + HEAD_SIZE + index % HEAD_SIZE;
+    UNROLL for (int i = 0; i < N; i++) {
+        values[i] *= 1.0f / total;
+        if (GATED) values[i] *= sigmoid(gates[i]);
     }
-    sum = sum * (1.0f / softmax.total);
-    const float* gate = a.projected + size_t(token) * a.stride + index / HEAD_SIZE * QUERY_STRIDE + HEAD_SIZE + index % HEAD_SIZE;
-    emit(a.output, size_t(token) * HEADS * HEAD_SIZE + index, GATED ? sum * sigmoid(*(const float4*)gate) : sum);
+    emit(a.output, size_t(token) * HEADS * HEAD_SIZE + index, values);
 }
 
-// One multiprocessor reads only about 50 bytes a nanosecond, so its blocks are small.
-KERNEL __launch_bounds__(32, 1) merge_pieces(const AttentionArgs a) { merge<24>(a); }
-KERNEL __launch_bounds__(128) merge_whole(const AttentionArgs a) { merge<1>(a); }
+// Merges each query's parts, to the bits that `Softmax` gives in order. A maximum is exact, so all weights are worked
+// out side by side, and only the sums pass from warp to warp. A warp takes 32 parts at a time, and a lane one value
+// of each. Grid: (a block for each 32 values of a token; tokens).
+KERNEL __launch_bounds__(32 * MERGE_WARPS) merge_pieces(const AttentionArgs a) {
+    __shared__ float warp_tops[MERGE_WARPS];
+    // For each part, the weight of the sums before it and what it adds to the total; for each value, its sum and the total.
+    __shared__ float2 steps[MERGE_WARPS][32], sums[32];
+    admit_next_kernel();
+    const u32 token = blockIdx.y, index = 32 * blockIdx.x + lane();
+    const u32 parts = a.tokens[token].position / PAGE_TOKENS + 1, warps = min(blockDim.x / 32, (parts + 31) / 32);
+    if (warp() >= warps) return;
+    await_previous_kernel();
+    float top = minus_infinity();
+    float2 sum = {};
+    _Pragma("unroll 1") for (u32 round = 0; round < parts; round += 32 * warps) {
+        const u32 first = round + 32 * warp();
+        const float* partials = partial_of(a, token, index / HEAD_SIZE, first);
+        float2 own = {minus_infinity(), 0.0f};
+        if (first + lane() < parts) own = *(const float2*)(partials + lane() * PARTIAL_FLOATS + HEAD_SIZE);
+        float values[32] = {};
+        UNROLL for (u32 i = 0; i < 32; i++) {
+            if (first + i < parts) values[i] = partials[i * PARTIAL_FLOATS + index % HEAD_SIZE];
+        }
+
+        float through = own.x;
+        UNROLL for (u32 step = 1; step < 32; step *= 2) through = fmaxf(through, __shfl_up_sync(ALL_LANES, through, step));
+        if (lane() == 31) warp_tops[warp()] = through;
+        const float before = __shfl_up_sync(ALL_LANES, through, 1);
+        __syncthreads();
+        Softmax softmax;
+        for (u32 other = 0; other < warps; other++) {
+            if (other == warp()) softmax.top = lane() ? fmaxf(top, before) : top;
+            top = fmaxf(top, warp_tops[other]);
+        }
+        softmax.merge(own.x, own.y);
+        // A part that the query does not see holds zeros, and adding -0 changes no sum.
+        if (own.x == minus_infinity()) softmax.old_weight = 1.0f, softmax.new_weight = -0.0f;
+        steps[warp()][lane()] = {softmax.old_weight, own.y * softmax.new_weight};
+        UNROLL for (u32 i = 0; i < 32; i++) values[i] *= __shfl_sync(ALL_LANES, softmax.new_weight, i);
+        __syncwarp();
+
+        for (u32 turn = 0; turn < warps; turn++) {
+            if (turn == warp()) {
+                if (first) sum = sums[lane()];
+                UNROLL for (u32 i = 0; i < 32; i++) {
+                    const float2 step = steps[warp()][i];
+                    sum = {fmaf(sum.x, step.x, values[i]), fmaf(sum.y, step.x, step.y)};
+                }
+                sums[lane()] = sum;
+            }
+            __syncthreads();
+        }
+    }
+    float value[1] = {sum.x};
+    if (warp() == warps - 1) emit_attended(a, token, index, value, sum.y);
+}
+
+// Grid: (a thread for each four values of a token; tokens).
+KERNEL __launch_bounds__(128) merge_whole(const AttentionArgs a) {
+    const u32 token = blockIdx.y, index = 4 * (blockDim.x * blockIdx.x + threadIdx.x);
+    await_previous_kernel();
+    if (index >= HEADS * HEAD_SIZE) return;
+    const float* partial = partial_of(a, token, index / HEAD_SIZE, 0);
+    const float4 sum = *(const float4*)(partial + index % HEAD_SIZE);
+    float values[4] = {sum.x, sum.y, sum.z, sum.w};
+    emit_attended(a, token, index, values, partial[HEAD_SIZE + 1]);
+}

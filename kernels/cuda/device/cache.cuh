@@ -35,6 +35,12 @@ struct Page {
     INLINE u16* key_scales() const { return (u16*)(values() + PAGE_CELLS); }
     INLINE u16* value_scales() const { return key_scales() + PAGE_TOKENS; }
 
+    // Four warps ask for about the keys, or the values, if there is a page.
+    INLINE void prefetch_half(u32 half) const {
+        constexpr u32 WARP_BYTES = PAGE_BYTES / KV_HEADS / 8;
+        if (start) prefetch(start + (4 * half + warp()) * WARP_BYTES, WARP_BYTES);
+    }
+
     // A warp stores a position's K or V; the lane holds dimensions 32n + lane.
     INLINE void store(bool is_value, u32 slot, const float (&x)[HEAD_SIZE / 32]) const {
         Stored* to = is_value ? values() + slot : keys() + slot * HEAD_SIZE;
