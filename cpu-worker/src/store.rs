@@ -1,11 +1,11 @@
 //! The expert store as the cpu-worker sees it, and its filling from the model file.
 
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Result, bail, ensure};
 use terrace_model::Model;
 use terrace_proto::worker::Move;
-use terrace_proto::{Memory, Place};
+use terrace_proto::{Memory, Place, spread};
 
 /// The kernel holds a lock on our mappings for each piece, so pieces are short.
 const PAGE_TABLE_PIECE_BYTES: usize = 16 << 20;
@@ -49,21 +49,8 @@ impl Store {
 
     /// Tiles experts from the file into their places, on every core until the first order arrives.
     pub fn load(&self, moves: &[Move]) -> Result<()> {
-        let next = AtomicUsize::new(0);
-        let load_some = |loader: usize| {
-            while (loader < LOADERS_WHILE_SERVING || !self.is_serving.load(Ordering::Relaxed))
-                && let Some(step) = moves.get(next.fetch_add(1, Ordering::Relaxed))
-            {
-                self.load_one(step)?;
-            }
-            Ok(())
-        };
-        let loaders = std::thread::available_parallelism().map_or(1, usize::from).min(moves.len());
-        std::thread::scope(|scope| {
-            let others: Vec<_> = (1..loaders).map(|loader| scope.spawn(move || load_some(loader))).collect();
-            load_some(0)?;
-            others.into_iter().try_for_each(|loader| loader.join().expect("a panic ends the process"))
-        })
+        let helps = |loader| loader < LOADERS_WHILE_SERVING || !self.is_serving.load(Ordering::Relaxed);
+        spread(moves.iter(), helps, |step| self.load_one(step))
     }
 
     fn load_one(&self, step: &Move) -> Result<()> {

@@ -17,6 +17,7 @@ use crate::host::Host;
 use crate::slots::Slots;
 use crate::stage::{Parking, Stage, StageNeeds};
 use crate::store::Store;
+use crate::uploader::Uploader;
 
 /// Left free on a card for the graphs, which are captured after the slots are sized.
 const GRAPH_ALLOWANCE_BYTES: u64 = 160 << 20;
@@ -33,6 +34,7 @@ pub struct GpuWorker {
 struct Parts {
     model: Arc<Model>,
     setup: Setup,
+    uploader: Arc<Uploader>,
     role: Role,
 }
 
@@ -72,27 +74,39 @@ impl Service for GpuWorker {
 
         let needs =
             matches!(worker, WorkerId::Stage(_)).then(|| StageNeeds::new(model.spec(), &setup, &request));
-        let mut loaded = needs.as_ref().map(|needs| needs.bytes(model.spec())).unwrap_or_default();
+        let mut loaded = needs.as_ref().map(StageNeeds::bytes).unwrap_or_default();
         loaded.scratch_bytes += device.scratch_bytes(&setup) as u64;
         check_room(&device.info()?, &loaded)?;
+        let blobs = setup.experts.iter().map(|layout| layout.bytes);
+        let largest_bytes =
+            blobs.chain(needs.iter().map(StageNeeds::largest_upload_bytes)).fold(0, usize::max);
+        let uploader = Arc::new(Uploader::new(&*device, largest_bytes)?);
         let role = match needs {
-            Some(needs) => Role::Stage(Box::new(Stage::load(&*device, &model, &setup, &needs)?)),
+            Some(needs) => Role::Stage(Box::new(Stage::load(&*device, &uploader, &model, &setup, &needs)?)),
             None => Role::Peer(device.peer(&setup)?),
         };
         loaded.free_bytes = device.info()?.free_bytes.saturating_sub(GRAPH_ALLOWANCE_BYTES);
-        self.loaded = Some(Parts { model, setup, role });
+        self.loaded = Some(Parts { model, setup, uploader, role });
         Ok(loaded)
     }
 
     fn reserve(&mut self, request: ReserveRequest) -> Result<Reserved> {
         let device = self.device()?;
-        let Parts { model, setup, role } = self.loaded.as_mut().context("nothing is loaded")?;
+        let Parts { model, setup, uploader, role } = self.loaded.as_mut().context("nothing is loaded")?;
         let store = Store::attach(&device, setup, request.store_fd)?;
-        let slots = Slots::new(Arc::clone(&device), Arc::clone(model), setup, Arc::clone(&store), &request)?;
+        let slots = Slots::new(
+            &*device,
+            Arc::clone(uploader),
+            Arc::clone(model),
+            setup,
+            Arc::clone(&store),
+            &request,
+        )?;
         let mut pull_bytes_per_second = 0.0;
         if let Role::Stage(stage) = role {
             stage.prepare(Arc::clone(&store), slots.base())?;
-            self.parking = request.parking.map(|area| stage.parking(device, area)).transpose()?;
+            self.parking =
+                request.parking.map(|area| stage.parking(Arc::clone(uploader), area)).transpose()?;
         }
         if !request.register_later {
             store.await_registered(store.bytes())?;
@@ -104,7 +118,7 @@ impl Service for GpuWorker {
     }
 
     fn run(&mut self, events: Events) -> Result<Box<dyn FnMut(command::Kind) + Send>> {
-        let (Parts { model, setup, role }, slots) =
+        let (Parts { model, setup, role, .. }, slots) =
             self.loaded.take().zip(self.slots.take()).context("no slots are reserved")?;
         let base = slots.base();
         let mut rounds = slots.start(&events)?;

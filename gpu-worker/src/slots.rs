@@ -24,7 +24,7 @@ pub struct Slots {
     base: Address,
     bytes: u64,
     queue: Box<dyn Queue>,
-    uploader: Uploader,
+    uploader: Arc<Uploader>,
     landed: &'static [AtomicU32],
     signal: Signal,
     /// Counts down to the round whose signals a test wants dropped.
@@ -69,23 +69,23 @@ impl EarlierRounds {
 
 impl Slots {
     pub fn new(
-        device: Arc<dyn Device>,
+        device: &dyn Device,
+        uploader: Arc<Uploader>,
         model: Arc<Model>,
         setup: &Setup,
         store: Arc<Store>,
         request: &ReserveRequest,
     ) -> Result<Self> {
         let board: &'static Arc<Board> = Box::leak(Box::new(Arc::clone(&setup.board)));
-        let largest_blob =
-            model.spec().layers.iter().map(|layer| layer.experts.layout.bytes).fold(0, usize::max);
+
         Ok(Self {
             base: device.allocate(request.slot_bytes as usize).context("cannot allocate the expert cache")?,
             bytes: request.slot_bytes,
             queue: device.queue()?,
-            uploader: Uploader::new(&*device, largest_blob)?,
+            uploader,
             landed: board.landed(setup.worker),
             signal: match request.signal() {
-                Signal::Auto => probe(&*device)?,
+                Signal::Auto => probe(device)?,
                 chosen => chosen,
             },
             rounds_until_loss: request.lose_signal,

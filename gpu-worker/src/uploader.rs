@@ -1,18 +1,25 @@
-//! Takes bytes from a file to a device, through registered buffers and on several threads.
+//! Takes bytes from a file to a device, or back, through registered buffers and on several threads. A worker has one set of
+//! buffers, for its trunk, its experts and parking.
 
-use std::sync::Mutex;
+use std::sync::{Mutex, mpsc};
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use terrace_proto::Memory;
+
+use terrace_proto::{Memory, cores, spread};
 
 use crate::device::{Address, Device, Queue, Transfer};
 
-const MOST_THREADS: usize = 8;
+/// What can be cut goes in pieces of this size.
+pub const PIECE_BYTES: usize = 2 << 20;
+const MOST_LANES: usize = 8;
 const PATIENCE: Duration = Duration::from_secs(30);
 
 pub struct Uploader {
-    lanes: Vec<Lane>,
+    lanes: usize,
+    /// A thread that hands a lane back queues behind those that wait for one.
+    free: Mutex<mpsc::Receiver<Lane>>,
+    hand_back: mpsc::Sender<Lane>,
 }
 
 /// A queue with a registered buffer.
@@ -31,13 +38,13 @@ pub struct Upload<T> {
 impl Uploader {
     /// For uploads of at most `bytes` each.
     pub fn new(device: &dyn Device, bytes: usize) -> Result<Self> {
-        let lane = |_| {
-            let buffer = Box::leak(Box::new(Memory::private(bytes.next_multiple_of(4096))?));
+        let ((hand_back, free), lanes) = (mpsc::channel(), cores().min(MOST_LANES));
+        for _ in 0..lanes {
+            let buffer = Box::leak(Box::new(Memory::private(bytes.max(PIECE_BYTES).next_multiple_of(4096))?));
             device.register(buffer.as_ptr() as Address, buffer.len())?;
-            Ok(Lane { queue: device.queue()?, buffer })
-        };
-        let threads = std::thread::available_parallelism().map_or(1, usize::from).min(MOST_THREADS);
-        Ok(Self { lanes: (0..threads).map(lane).collect::<Result<_>>()? })
+            hand_back.send(Lane { queue: device.queue()?, buffer }).expect("the receiver is here");
+        }
+        Ok(Self { lanes, free: Mutex::new(free), hand_back })
     }
 
     /// Returns when all have arrived. `fill` writes an upload's bytes.
@@ -45,7 +52,7 @@ impl Uploader {
     /// # Safety
     /// The destinations are valid and disjoint, and nothing else uses them meanwhile.
     pub unsafe fn upload<T: Sync>(
-        &mut self,
+        &self,
         uploads: &[Upload<T>],
         fill: impl Fn(&T, &mut [u8]) -> Result<()> + Sync,
     ) -> Result<()> {
@@ -56,24 +63,21 @@ impl Uploader {
         })
     }
 
-    /// Shares `items` out among the lanes, each on a thread of its own.
+    /// Shares `items` out among as many threads as there are lanes.
     pub fn spread<T: Sync>(
-        &mut self,
+        &self,
         items: &[T],
         work: impl Fn(&mut Lane, &T) -> Result<()> + Sync,
     ) -> Result<()> {
-        let remaining = Mutex::new(items.iter());
-        let next = || remaining.lock().expect("a panic ends the process").next();
-        let work = |lane: &mut Lane| std::iter::from_fn(next).try_for_each(|item| work(lane, item));
-        std::thread::scope(|scope| {
-            let threads: Vec<_> =
-                self.lanes.iter_mut().take(items.len()).map(|lane| scope.spawn(|| work(lane))).collect();
-            threads.into_iter().try_for_each(|thread| thread.join().expect("a panic ends the process"))
-        })
+        spread(items.iter(), |thread| thread < self.lanes, |item| self.with_lane(|lane| work(lane, item)))
     }
 
-    pub fn first_lane(&mut self) -> &mut Lane {
-        &mut self.lanes[0]
+    /// After an error the lane is not used again, since its copy may still run.
+    pub fn with_lane<R>(&self, work: impl FnOnce(&mut Lane) -> Result<R>) -> Result<R> {
+        let mut lane = self.free.lock().expect("a panic ends the process").recv()?;
+        let result = work(&mut lane)?;
+        self.hand_back.send(lane).expect("the receiver is here");
+        Ok(result)
     }
 }
 
@@ -91,7 +95,7 @@ impl Lane {
     /// Returns when all have arrived.
     ///
     /// # Safety
-    /// As for `Queue::copy`. After an error the lane is not used again.
+    /// As for `Queue::copy`.
     pub unsafe fn copy(&mut self, mut transfers: impl Iterator<Item = Transfer>) -> Result<()> {
         // SAFETY: by the caller's promise.
         transfers.try_for_each(|transfer| unsafe { self.queue.copy(transfer) })?;

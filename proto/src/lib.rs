@@ -8,6 +8,7 @@ mod layout;
 mod mailbox;
 mod memory;
 mod server;
+mod spread;
 mod wait;
 
 pub use board::{Board, Vitals};
@@ -18,6 +19,7 @@ pub use layout::Geometry;
 pub use mailbox::{FORECAST_EXPERTS, Forecast, Job, Mailbox, MailboxAddresses, Order, Timings};
 pub use memory::{Memory, MemoryFile};
 pub use server::{Events, Service, serve};
+pub use spread::{cores, spread};
 pub use wait::{Backoff, Vigil, now_ns};
 
 /// `terrace.worker.v1`.

@@ -34,17 +34,7 @@ impl MemoryFile {
     pub fn reserve(&self, bytes: u64) -> io::Result<()> {
         self.resize(bytes)?;
         let memory = Memory::map(self.fd())?;
-        let pages = memory.len() / HUGE_PAGE_BYTES;
-        let threads = std::thread::available_parallelism().map_or(1, usize::from).min(pages);
-        std::thread::scope(|scope| {
-            let memory = &memory;
-            let share = |thread| pages * thread / threads..pages * (thread + 1) / threads;
-            let spawned: Vec<_> = (0..threads)
-                .map(share)
-                .map(|mut pages| scope.spawn(move || pages.try_for_each(|page| self.allocate(memory, page))))
-                .collect();
-            spawned.into_iter().try_for_each(|thread| thread.join().expect("allocation does not panic"))
-        })
+        crate::spread(0..memory.len() / HUGE_PAGE_BYTES, |_| true, |page| self.allocate(&memory, page))
     }
 
     fn allocate(&self, memory: &Memory, page: usize) -> io::Result<()> {

@@ -18,7 +18,7 @@ pub struct Machine {
 
 impl Machine {
     pub fn detect() -> Self {
-        let usable = std::thread::available_parallelism().map_or(1, usize::from);
+        let usable = terrace_proto::cores();
         let mut cores: Vec<_> = match sched_getaffinity(Pid::from_raw(0)) {
             Ok(mask) => (0..CpuSet::count()).filter(|&core| mask.is_set(core) == Ok(true)).collect(),
             Err(_) => (0..usable).collect(),

@@ -25,10 +25,11 @@ pub use self::parking::Parking;
 use self::placer::Capacity;
 use self::streaming::{Sources, Staging, Stream};
 use self::table::Table;
-use self::trunk::Trunk;
+use self::trunk::{Sizes, Trunk};
 use crate::device::{Address, Bases, Device, Forward, Kind, Outcome, Pass, Setup, StageRunner};
 use crate::slots::EarlierRounds;
 use crate::store::Store;
+use crate::uploader::Uploader;
 
 /// After a window, the next is polled for this long, since waking a thread takes much of a gap.
 const POLL_NS: u64 = 1_000_000;
@@ -38,6 +39,7 @@ pub struct StageNeeds {
     layers: Range<usize>,
     capacity: Capacity,
     staging: Staging,
+    trunk: Sizes,
 }
 
 impl StageNeeds {
@@ -49,12 +51,20 @@ impl StageNeeds {
             index_page_bytes: setup.index_page_bytes(),
             state_slots: request.state_slots as usize,
         };
-        Self { capacity, staging: Staging::new(&spec.layers[layers.clone()], setup.board.geometry()), layers }
+        Self {
+            capacity,
+            trunk: Trunk::sizes(spec, layers.clone(), capacity),
+            staging: Staging::new(&spec.layers[layers.clone()], setup.board.geometry()),
+            layers,
+        }
     }
 
-    pub fn bytes(&self, spec: &Spec) -> Loaded {
-        let [trunk_bytes, kv_bytes] =
-            Trunk::bytes(spec, self.layers.clone(), self.capacity).map(|bytes| bytes as u64);
+    pub fn largest_upload_bytes(&self) -> usize {
+        self.trunk.largest_upload_bytes
+    }
+
+    pub fn bytes(&self) -> Loaded {
+        let (trunk_bytes, kv_bytes) = (self.trunk.weight_bytes as u64, self.trunk.cache_bytes as u64);
         Loaded { trunk_bytes, kv_bytes, scratch_bytes: self.staging.bytes() as u64, free_bytes: 0 }
     }
 }
@@ -88,11 +98,17 @@ struct Work<'a> {
 }
 
 impl Stage {
-    pub fn load(device: &dyn Device, model: &Arc<Model>, setup: &Setup, needs: &StageNeeds) -> Result<Self> {
-        let (StageNeeds { layers, capacity, staging }, experts) = (needs, model.spec().experts);
+    pub fn load(
+        device: &dyn Device,
+        uploader: &Uploader,
+        model: &Arc<Model>,
+        setup: &Setup,
+        needs: &StageNeeds,
+    ) -> Result<Self> {
+        let (StageNeeds { layers, capacity, staging, .. }, experts) = (needs, model.spec().experts);
         // Compiling or loading the kernels takes about as long as uploading.
         let (runner, trunk) = std::thread::scope(|scope| {
-            let trunk = scope.spawn(|| Trunk::load(device, model, layers.clone(), *capacity));
+            let trunk = scope.spawn(|| Trunk::load(device, uploader, model, layers.clone(), *capacity));
             (device.stage(setup), trunk.join().expect("a panic ends the process"))
         });
         Ok(Self {
@@ -125,8 +141,8 @@ impl Stage {
         kinds.try_for_each(|kind| self.runner.record(kind, &mut |ops| self.trunk.forward(kind, ops, None)))
     }
 
-    pub fn parking(&self, device: Arc<dyn Device>, area: ParkingArea) -> Result<Parking> {
-        Parking::new(device, area, self.trunk.arrays.clone())
+    pub fn parking(&self, uploader: Arc<Uploader>, area: ParkingArea) -> Result<Parking> {
+        Parking::new(uploader, area, self.trunk.arrays.clone())
     }
 
     pub fn pull_rate(&mut self) -> Result<f64> {

@@ -12,10 +12,8 @@ use anyhow::{Context, Result, ensure};
 use terrace_proto::Events;
 use terrace_proto::worker::{Berth, Park, Parked, ParkingArea, event};
 
-use crate::device::{Address, Device, Transfer};
-use crate::uploader::{Lane, Uploader};
-
-const BATCH_BYTES: usize = 4 << 20;
+use crate::device::{Address, Transfer};
+use crate::uploader::{PIECE_BYTES, Uploader};
 
 /// Arrays on the device, each with an element for every page, or for every state slot.
 #[derive(Clone)]
@@ -50,7 +48,7 @@ impl Batch {
 }
 
 pub struct Parking {
-    device: Arc<dyn Device>,
+    uploader: Arc<Uploader>,
     file: File,
     area: ParkingArea,
     pages: Arrays,
@@ -58,22 +56,21 @@ pub struct Parking {
 }
 
 impl Parking {
-    pub fn new(device: Arc<dyn Device>, area: ParkingArea, [pages, states]: [Arrays; 2]) -> Result<Self> {
+    pub fn new(uploader: Arc<Uploader>, area: ParkingArea, [pages, states]: [Arrays; 2]) -> Result<Self> {
         let file = File::options().read(true).write(true).open(format!("/proc/self/fd/{}", area.fd));
-        Ok(Self { device, file: file.context("cannot open the parking memory")?, area, pages, states })
+        Ok(Self { uploader, file: file.context("cannot open the parking memory")?, area, pages, states })
     }
 
     pub fn start(self, events: &Events) -> Result<mpsc::Sender<Park>> {
         let (sender, parks) = mpsc::channel::<Park>();
         events.spawn("parking", move |events| {
-            let mut uploader = Uploader::new(&*self.device, BATCH_BYTES)?;
             for park in parks {
                 let batches = self.batches(&park)?;
                 let mut failed = false;
                 if park.restores {
-                    uploader.spread(&batches, |lane, batch| self.restore(lane, batch))?;
+                    self.restore(&batches)?;
                 } else {
-                    failed = !self.save(uploader.first_lane(), &batches)?;
+                    failed = !self.save(&batches)?;
                 }
                 events.send(event::Kind::Parked(Parked { id: park.id, failed }));
             }
@@ -96,9 +93,9 @@ impl Parking {
             );
             let mut batch = Batch { offset: self.area.offset + start, ..Batch::default() };
             for &(array, element_bytes) in &arrays.starts {
-                for done in (0..element_bytes).step_by(BATCH_BYTES) {
-                    let bytes = BATCH_BYTES.min(element_bytes - done);
-                    if batch.bytes + bytes > BATCH_BYTES {
+                for done in (0..element_bytes).step_by(PIECE_BYTES) {
+                    let bytes = PIECE_BYTES.min(element_bytes - done);
+                    if batch.bytes + bytes > PIECE_BYTES {
                         let next = Batch { offset: batch.offset + batch.bytes as u64, ..Batch::default() };
                         batches.push(std::mem::replace(&mut batch, next));
                     }
@@ -112,11 +109,14 @@ impl Parking {
     }
 
     /// Nobody waits for it, so it takes one core only. False if there is no RAM.
-    fn save(&self, lane: &mut Lane, batches: &[Batch]) -> Result<bool> {
+    fn save(&self, batches: &[Batch]) -> Result<bool> {
         for batch in batches {
-            // SAFETY: the pieces were checked, and nothing writes them until the coordinator has our answer.
-            unsafe { lane.copy(batch.transfers(lane.address()))? };
-            if let Err(error) = self.file.write_all_at(lane.buffer(batch.bytes), batch.offset) {
+            let written = self.uploader.with_lane(|lane| {
+                // SAFETY: the pieces were checked, and nothing writes them until the coordinator has our answer.
+                unsafe { lane.copy(batch.transfers(lane.address()))? };
+                Ok(self.file.write_all_at(lane.buffer(batch.bytes), batch.offset))
+            })?;
+            if let Err(error) = written {
                 tracing::debug!("cannot write to the parking memory: {error}");
                 return Ok(false);
             }
@@ -124,11 +124,13 @@ impl Parking {
         Ok(true)
     }
 
-    fn restore(&self, lane: &mut Lane, batch: &Batch) -> Result<()> {
-        let read = self.file.read_exact_at(lane.buffer(batch.bytes), batch.offset);
-        read.context("cannot read the parking memory")?;
-        // SAFETY: the pieces were checked, and no window has them until the coordinator has our answer.
-        unsafe { lane.copy(batch.transfers(lane.address()).map(Transfer::reversed)) }
+    fn restore(&self, batches: &[Batch]) -> Result<()> {
+        self.uploader.spread(batches, |lane, batch| {
+            let read = self.file.read_exact_at(lane.buffer(batch.bytes), batch.offset);
+            read.context("cannot read the parking memory")?;
+            // SAFETY: the pieces were checked, and no window has them until the coordinator has our answer.
+            unsafe { lane.copy(batch.transfers(lane.address()).map(Transfer::reversed)) }
+        })
     }
 }
 
@@ -141,7 +143,7 @@ mod tests {
 
     #[test]
     fn elements_of_any_size_come_back_to_other_pages_and_slots() {
-        let sizes = [BATCH_BYTES / 2 + 8, BATCH_BYTES / 2, 24, BATCH_BYTES + 40];
+        let sizes = [PIECE_BYTES / 2 + 8, PIECE_BYTES / 2, 24, PIECE_BYTES + 40];
         // Each has two elements: the first is parked, and restored over the second.
         let array = |bytes: usize| {
             (0..2 * bytes).map(|at| if at < bytes { ((at + bytes) % 251) as u8 } else { 255 }).collect()
@@ -152,17 +154,16 @@ mod tests {
         let file = MemoryFile::new("test").unwrap();
         let bytes = 2 * sizes.iter().sum::<usize>() as u64;
         let area = ParkingArea { fd: file.fd(), offset: 100, bytes, state_places: 2 };
-        let parking = Parking::new(Arc::new(Host::new()), area, arrays).unwrap();
+        let parking = Parking::new(Arc::new(Uploader::new(&Host::new(), 0).unwrap()), area, arrays).unwrap();
         let batches = |on_device, in_ram| {
             let berth = Berth { on_device, in_ram };
             parking.batches(&Park { pages: vec![berth], state: Some(berth), ..Park::default() })
         };
         assert!(batches(2, 0).is_err() && batches(0, 2).is_err());
 
-        let mut uploader = Uploader::new(&*parking.device, BATCH_BYTES).unwrap();
-        assert!(parking.save(uploader.first_lane(), &batches(0, 1).unwrap()).unwrap());
-        assert!(parking.save(uploader.first_lane(), &batches(1, 0).unwrap()).unwrap());
-        uploader.spread(&batches(1, 1).unwrap(), |lane, batch| parking.restore(lane, batch)).unwrap();
+        assert!(parking.save(&batches(0, 1).unwrap()).unwrap());
+        assert!(parking.save(&batches(1, 0).unwrap()).unwrap());
+        parking.restore(&batches(1, 1).unwrap()).unwrap();
         for (array, bytes) in memory.iter().zip(sizes) {
             assert!(array[..bytes] == array[bytes..] && !array.contains(&255), "{bytes} bytes");
         }

@@ -6,11 +6,10 @@ use anyhow::Result;
 use terrace_model::{Experts, Model, Rope, Spec, Tensor};
 
 use super::parking::Arrays;
-use crate::device::{Address, Device, Matrix, Norm};
-use crate::uploader::{Upload, Uploader};
+use crate::device::{Address, Matrix, Norm};
+use crate::uploader::{PIECE_BYTES, Upload, Uploader};
 
 const ALIGN_BYTES: usize = 256;
-const UPLOAD_BYTES: usize = 2 << 20;
 
 /// How much of the sequences a stage holds.
 #[derive(Clone, Copy)]
@@ -61,6 +60,10 @@ impl<'a> Placer<'a> {
         [self.next_weights, self.next_cache]
     }
 
+    pub fn largest_upload_bytes(&self) -> usize {
+        self.uploads.iter().map(|upload| upload.bytes).fold(0, usize::max)
+    }
+
     pub fn pages(&mut self, page_bytes: usize) -> Address {
         self.arrays[0].add(&mut self.next_cache, page_bytes)
     }
@@ -94,7 +97,7 @@ impl<'a> Placer<'a> {
     pub fn matrix(&mut self, tensor: &'a Tensor) -> Matrix {
         let shape = tensor.shape;
         let (at, step) =
-            (take(&mut self.next_weights, shape.tiled_bytes()), (UPLOAD_BYTES / shape.tile_bytes()).max(1));
+            (take(&mut self.next_weights, shape.tiled_bytes()), (PIECE_BYTES / shape.tile_bytes()).max(1));
         self.uploads.extend((0..shape.tiles()).step_by(step).map(|first| {
             let tiles = first..shape.tiles().min(first + step);
             let (to, bytes) = (at + (first * shape.tile_bytes()) as u64, tiles.len() * shape.tile_bytes());
@@ -105,8 +108,7 @@ impl<'a> Placer<'a> {
 
     /// # Safety
     /// The weights' addresses lie in an allocation that nothing else uses yet.
-    pub unsafe fn upload(self, device: &dyn Device, model: &Model) -> Result<()> {
-        let largest_bytes = self.uploads.iter().map(|upload| upload.bytes).fold(0, usize::max);
+    pub unsafe fn upload(self, uploader: &Uploader, model: &Model) -> Result<()> {
         let fill = |source: &Source<'_>, bytes: &mut [u8]| {
             match source {
                 Source::Floats(tensor) => bytes.copy_from_slice(bytemuck::cast_slice(&model.floats(tensor))),
@@ -117,6 +119,6 @@ impl<'a> Placer<'a> {
             Ok(())
         };
         // SAFETY: the placements are disjoint, and the caller vouches for the allocation.
-        unsafe { Uploader::new(device, largest_bytes)?.upload(&self.uploads, fill) }
+        unsafe { uploader.upload(&self.uploads, fill) }
     }
 }

@@ -10,6 +10,7 @@ use super::parking::Arrays;
 use super::placer::{Capacity, Placer};
 use crate::device::{Attention, DeltaNet, Device, Indexer, Join, Matrix, Norm, Recall, SharedExpert};
 use crate::setup::mixer_matrices;
+use crate::uploader::Uploader;
 
 pub struct Trunk {
     pub main: Part,
@@ -17,6 +18,13 @@ pub struct Trunk {
     pub draft: Option<(Join, Part)>,
     /// Of the pages, and of the states.
     pub arrays: [Arrays; 2],
+}
+
+pub struct Sizes {
+    pub weight_bytes: usize,
+    /// Of the pages and states.
+    pub cache_bytes: usize,
+    pub largest_upload_bytes: usize,
 }
 
 /// What one pass runs.
@@ -60,20 +68,22 @@ pub struct Head {
 }
 
 impl Trunk {
-    /// The bytes of its weights, and of its pages and states. The host looks embeddings up.
-    pub fn bytes(spec: &Spec, layers: Range<usize>, capacity: Capacity) -> [usize; 2] {
+    /// The host looks embeddings up, so they do not count.
+    pub fn sizes(spec: &Spec, layers: Range<usize>, capacity: Capacity) -> Sizes {
         let mut placer = Placer::new(spec, capacity, [0; 2]);
         placer.trunk(layers);
-        placer.ends().map(|end| end as usize)
+        let [weight_bytes, cache_bytes] = placer.ends().map(|end| end as usize);
+        Sizes { weight_bytes, cache_bytes, largest_upload_bytes: placer.largest_upload_bytes() }
     }
 
     pub fn load(
         device: &dyn Device,
+        uploader: &Uploader,
         model: &Model,
         layers: Range<usize>,
         capacity: Capacity,
     ) -> Result<Self> {
-        let [weight_bytes, cache_bytes] = Self::bytes(model.spec(), layers.clone(), capacity);
+        let Sizes { weight_bytes, cache_bytes, .. } = Self::sizes(model.spec(), layers.clone(), capacity);
         let mut placer = Placer::new(
             model.spec(),
             capacity,
@@ -81,7 +91,7 @@ impl Trunk {
         );
         let trunk = placer.trunk(layers);
         // SAFETY: the allocation is new, and a dry run of the same placements sized it.
-        unsafe { placer.upload(device, model)? };
+        unsafe { placer.upload(uploader, model)? };
         Ok(trunk)
     }
 }

@@ -5,12 +5,13 @@ use std::ffi::CString;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::Path;
 use std::ptr::null_mut;
-use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Once, OnceLock};
+
+use std::sync::Once;
 
 use anyhow::{Context, Result};
 use cudarc::driver::sys;
 use terrace_model::{DeltaNetShape, IndexerShape};
+use terrace_proto::spread;
 
 use crate::driver::call;
 use crate::{Card, Product, args, nvrtc};
@@ -169,9 +170,14 @@ kernels! {
 
 impl Kernels {
     pub fn load(card: Card, shapes: &Specialization, cache_dir: &Path) -> Result<Self> {
-        let cubins = on_every_core(&shapes.programs(), |source| cached(source, card.capability, cache_dir));
-        let modules =
-            cubins.into_iter().map(|cubin| Module::load(card, &cubin?)).collect::<Result<Vec<_>>>()?;
+        let programs = shapes.programs();
+        let mut cubins = vec![Vec::new(); programs.len()];
+        spread(
+            programs.iter().zip(&mut cubins),
+            |_| true,
+            |(source, cubin)| cached(source, card.capability, cache_dir).map(|found| *cubin = found),
+        )?;
+        let modules = cubins.iter().map(|cubin| Module::load(card, cubin)).collect::<Result<Vec<_>>>()?;
         let mut kernels = Self::without_products(card, shapes, &modules[0])?;
         for (product, module) in shapes.products.iter().zip(&modules[1..]) {
             let forms = product.kernel_names().iter().map(|name| module.kernel(name));
@@ -179,19 +185,6 @@ impl Kernels {
         }
         Ok(kernels)
     }
-}
-
-pub(crate) fn on_every_core<T: Sync, R: Send + Sync>(items: &[T], work: impl Fn(&T) -> R + Sync) -> Vec<R> {
-    let (next, results): (_, Vec<_>) = (AtomicUsize::new(0), items.iter().map(|_| OnceLock::new()).collect());
-    let take = || Some(next.fetch_add(1, Ordering::Relaxed)).filter(|&index| index < items.len());
-    std::thread::scope(|scope| {
-        for _ in 0..std::thread::available_parallelism().map_or(1, usize::from).min(items.len()) {
-            scope.spawn(|| {
-                std::iter::from_fn(take).for_each(|index| _ = results[index].set(work(&items[index])))
-            });
-        }
-    });
-    results.into_iter().filter_map(OnceLock::into_inner).collect()
 }
 
 struct Module(sys::CUmodule);

@@ -56,10 +56,10 @@ fn compiles_for_every_architecture() {
             [shapes(products(), head_size, 16).programs(), shapes([], head_size, other_bits).programs()];
         programs.extend(both.concat().into_iter().map(|source| (source, capability)));
     }
-    for cubin in module::on_every_core(&programs, |(source, capability)| nvrtc::compile(source, *capability))
-    {
-        assert!(cubin.unwrap_or_else(|error| panic!("{error}")).starts_with(b"\x7fELF"));
-    }
+    let compile = |(source, capability): &(String, u32)| {
+        nvrtc::compile(source, *capability).map(|cubin| assert!(cubin.starts_with(b"\x7fELF")))
+    };
+    terrace_proto::spread(programs.iter(), |_| true, compile).unwrap_or_else(|error| panic!("{error}"));
 }
 
 #[test]
