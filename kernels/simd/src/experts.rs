@@ -52,17 +52,8 @@ struct Share {
 
 impl Share {
     fn new(layout: &ExpertLayout, share: usize, threads: usize) -> Self {
-        let (groups, tiles) = (layout.down.cols / GROUP_VALUES, layout.down.tiles());
-        let group_bytes = GROUP_TILES * (layout.gate.tile_bytes() + layout.up.tile_bytes());
-        // The shares that are a group short make up for it in down tiles.
-        let short = threads - groups % threads;
-        let extra = (group_bytes / layout.down.tile_bytes()).min(tiles / short);
-        let [start, end] = [share, share + 1].map(|share| {
-            let groups_before = share * groups / threads;
-            let short_before = share * (groups / threads + 1) - groups_before;
-            (groups_before, short_before * extra + share * (tiles - short * extra) / threads)
-        });
-        Self { groups: start.0..end.0, down_tiles: start.1..end.1 }
+        let part = |count: usize| share * count / threads..(share + 1) * count / threads;
+        Self { groups: part(layout.down.cols / GROUP_VALUES), down_tiles: part(layout.down.tiles()) }
     }
 
     fn down_tasks(&self, layout: &ExpertLayout) -> usize {
