@@ -11,6 +11,7 @@ mod trunk;
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::sync::mpsc::{Receiver, TryRecvError};
 
 use anyhow::{Context, Result};
@@ -26,7 +27,7 @@ use self::placer::Capacity;
 use self::streaming::{Sources, Staging, Stream};
 use self::table::Table;
 use self::trunk::{Sizes, Trunk};
-use crate::device::{Address, Bases, Device, Forward, Kind, Outcome, Pass, Setup, StageRunner};
+use crate::device::{Address, Bases, Device, Entry, Forward, Kind, Outcome, Pass, Setup, StageRunner};
 use crate::slots::EarlierRounds;
 use crate::store::Store;
 use crate::uploader::Uploader;
@@ -283,6 +284,11 @@ impl Stage {
                 unsafe { std::slice::from_raw_parts(self.board.residual(previous, window.id), values) }
             }
         };
+        let has_landed = |expert: usize, entry: Entry| {
+            // Pairs with the store that follows the layer's copies.
+            entry.landing(&self.board, self.index, expert / spec.experts).load(Ordering::Acquire)
+                >= entry.round
+        };
         let pass = Pass {
             window: window.id,
             kind,
@@ -290,7 +296,7 @@ impl Stage {
             residual,
             side: &self.side,
             outputs: if part.head.is_some() && kind != Kind::Trail { &input.outputs } else { &[] },
-            table: &self.table.take_changes(stream.as_ref().map_or(&[], Stream::entries)),
+            table: &self.table.take_changes(stream.as_ref().map_or(&[], Stream::entries), has_landed),
             bases: Bases { pullable_bytes: store.registered_bytes()?, ..self.bases },
             streams,
             cpu_is_awake,

@@ -214,12 +214,12 @@ KERNEL __launch_bounds__(32 * MERGE_WARPS) merge_pieces(const AttentionArgs a) {
     const u32 token = blockIdx.y, index = 32 * blockIdx.x + lane();
     const u32 parts = a.tokens[token].position / PAGE_TOKENS + 1, warps = min(blockDim.x / 32, (parts + 31) / 32);
     if (warp() >= warps) return;
-    await_previous_kernel();
     float top = minus_infinity();
     float2 sum = {};
     _Pragma("unroll 1") for (u32 round = 0; round < parts; round += 32 * warps) {
         const u32 first = round + 32 * warp();
         const float* partials = partial_of(a, token, index / HEAD_SIZE, first);
+                await_previous_kernel();
         float2 own = {minus_infinity(), 0.0f};
         if (first + lane() < parts) own = *(const float2*)(partials + lane() * PARTIAL_FLOATS + HEAD_SIZE);
         float values[32] = {};
