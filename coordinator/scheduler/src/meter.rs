@@ -10,6 +10,8 @@ use crate::pipeline::Flight;
 const RATE_DECAY: f64 = 0.98;
 /// Leaves the cpu-worker some misses, so that one slow window does not end its measuring for good.
 const MOST_PULLED: f32 = 0.75;
+/// What a pull is worth of the link's rate. It adds to the time of the stage's own experts, and swaps use the link too.
+const LINK_WORTH: f64 = 0.8;
 
 #[derive(Default)]
 pub(crate) struct Meter {
@@ -86,6 +88,7 @@ impl Meter {
             }
             let cpu_bytes_per_second =
                 self.cpu_experts * settings.expert_bytes as f64 / self.cpu_busy_ns * 1e9;
+            let link_bytes_per_second = LINK_WORTH * link_bytes_per_second;
             let share = link_bytes_per_second / (link_bytes_per_second + cpu_bytes_per_second).max(1.0);
             (share as f32).min(MOST_PULLED)
         })
