@@ -108,13 +108,14 @@ def cache(arguments: argparse.Namespace) -> None:
     terrace, chain = on_yardstick(arguments, "--device 0", 2048)
     for share in SHARES:
         with terrace.serve(flags := f"--expert-cache {share}%") as server:
-            figures: Figures = {"share": share, "greedy": {}, "sampled": {}}
+            figures: Figures = {"share": share, "greedy": {}}
             with window_budget(server, figures["greedy"]):
                 figures |= walk(server.url, chain)
             figures |= footprint(server)
-            with window_budget(server, figures["sampled"]):
-                sampled = {"prompt": chain[:16], "max_tokens": 128, "temperature": 0.8, "top_p": 0.95}
-                post_completion(server.url, sampled).read()
+            for name, penalty in [("sampled", 0), ("penalized", 0.1)]:
+                body = {"prompt": chain[:16], "max_tokens": 256, "temperature": 0.8, "top_p": 0.95}
+                with window_budget(server, figures.setdefault(name, {})):
+                    post_completion(server.url, body | {"presence_penalty": penalty}).read()
             if share == 25:
                 time.sleep(0.1)
                 figures["idle_percent"] = idle_percent(server.pid, 2)
@@ -138,10 +139,11 @@ def context(arguments: argparse.Namespace) -> None:
 
 
 def prose(arguments: argparse.Namespace) -> None:
-    with Terrace(arguments.terrace, arguments.model, "--device 0", STORY).serve(
-        flags := "--expert-cache 50%"
-    ) as server:
-        report("prose", "Terrace", flags, write_prose(server.url, 384) | footprint(server))
+    terrace = Terrace(arguments.terrace, arguments.model, "--device 0", STORY)
+    figures: Figures = {}
+    with terrace.serve(flags := "--expert-cache 50%") as server, window_budget(server, figures):
+        figures |= write_prose(server.url, 384) | footprint(server)
+    report("prose", "Terrace", flags, figures)
     for flags in RIVAL_HALF_OF_GRANITE:
         with rival_on_card(arguments, arguments.model, flags) as server:
             report("prose", "llama.cpp", flags, write_prose(server.url, 384) | footprint(server))

@@ -1,0 +1,120 @@
+//! A stage's loop: takes a window, opens its mailboxes, runs its passes, and reports.
+
+use std::sync::Arc;
+use std::sync::mpsc::{Receiver, TryRecvError};
+
+use anyhow::{Context, Result};
+use terrace_proto::worker::{Finished, Report, Window};
+use terrace_proto::{Events, Helper, Timings, now_ns};
+
+use super::Stage;
+use super::input::Input;
+use super::outbox::Outbox;
+use super::passes::Work;
+use crate::slots::EarlierRounds;
+
+/// After a window, the next is polled for this long, since waking a thread takes much of a gap.
+const POLL_NS: u64 = 1_000_000;
+
+/// Looking up more embeddings than this takes longer than a report.
+const QUICK_TOKENS: usize = 16;
+
+fn starts_at_once(window: &Window) -> bool {
+    !window.wait_for_copies
+        && window.spans.iter().map(|span| span.tokens.len()).sum::<usize>() <= QUICK_TOKENS
+}
+
+impl Stage {
+    pub fn serve(mut self, windows: &Receiver<(Window, EarlierRounds)>, events: &Events) -> Result<()> {
+        let mut outbox = Outbox::new(events.clone());
+        loop {
+            let queued = windows.try_recv().ok();
+            if !queued.as_ref().is_some_and(|(window, _)| starts_at_once(window)) {
+                outbox.flush();
+            }
+            let Some((window, rounds)) = queued.or_else(|| self.next_window(windows)) else { return Ok(()) };
+            if window.wait_for_copies {
+                rounds.await_enqueued();
+            }
+            let finished = self.run(&window, &mut outbox);
+            outbox.flush();
+            let finished = finished.with_context(|| format!("window {}", window.id))?;
+            self.last_tokens.clone_from(&finished.tokens);
+            outbox.hold(finished);
+        }
+    }
+
+    fn next_window<T>(&self, windows: &Receiver<T>) -> Option<T> {
+        let began_ns = now_ns();
+        loop {
+            match windows.try_recv() {
+                Err(TryRecvError::Empty) if self.polls && now_ns() - began_ns < POLL_NS => {
+                    std::thread::yield_now()
+                }
+                Err(TryRecvError::Empty) => return windows.recv().ok(),
+                result => return result.ok(),
+            }
+        }
+    }
+
+    fn run(&mut self, window: &Window, outbox: &mut Outbox) -> Result<Finished> {
+        let started_ns = now_ns();
+        self.table.apply(&window.table)?;
+        let input = Input::new(window, &self.limits, &self.last_tokens)?;
+        let board = Arc::clone(&self.board);
+        let mailboxes: Vec<_> = board.mailboxes(self.index, window.id).collect();
+        let timings = |helper: Helper| {
+            mailboxes.get(helper as usize).map(|mailbox| mailbox.timings()).unwrap_or_default()
+        };
+        let before = Helper::ALL.map(timings);
+
+        let mut finished = None;
+        if let Some(input) =
+            input.filter(|_| mailboxes.iter().all(|mailbox| mailbox.doorbell().arm(window.id)))
+        {
+            let streams = input.tokens.len() > board.geometry().cpu_tokens;
+            let cpu_is_awake = !streams && self.may_need_cpu(window)?;
+            let needed = mailboxes.iter().zip([cpu_is_awake, window.use_peer]).filter(|(_, needed)| *needed);
+            needed.for_each(|(mailbox, _)| mailbox.open());
+            let mut work = Work {
+                window,
+                input,
+                streams,
+                cpu_is_awake,
+                finished: Finished { window: window.id, ..Finished::default() },
+                outbox,
+            };
+            self.main_pass(&mut work)?;
+            if self.trunk.draft.is_some() && !mailboxes[0].doorbell().is_aborted(window.id) {
+                self.draft_pass(&mut work)?;
+            }
+            finished = Some(work.finished);
+            mailboxes.iter().for_each(|mailbox| mailbox.close());
+        }
+
+        let finished = finished.filter(|_| !mailboxes[0].doorbell().is_aborted(window.id));
+        let mut finished =
+            finished.unwrap_or(Finished { window: window.id, aborted: true, ..Finished::default() });
+        let [cpu, peer] = Helper::ALL.map(|helper| {
+            let (now, before) = (timings(helper), before[helper as usize]);
+            Timings { busy_ns: now.busy_ns - before.busy_ns, launch_ns: now.launch_ns - before.launch_ns }
+        });
+        finished.report = Some(Report {
+            started_ns,
+            finished_ns: now_ns(),
+            cpu_busy_ns: cpu.busy_ns,
+            peer_busy_ns: peer.busy_ns,
+            peer_launch_ns: peer.launch_ns,
+            ..finished.report.unwrap_or_default()
+        });
+        Ok(finished)
+    }
+
+    /// The cpu-worker sleeps through windows in which the stage has, or pulls, every expert.
+    fn may_need_cpu(&self, window: &Window) -> Result<bool> {
+        let store = self.store.as_ref().context("the stage has no store")?;
+        let pulls_all = window.pull_share >= 1.0 && store.registered_bytes()? == store.bytes();
+        let (in_file, in_ram) = self.table.off_card();
+        Ok(in_file > 0 || (in_ram > 0 && !pulls_all))
+    }
+}
