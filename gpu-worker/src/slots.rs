@@ -77,7 +77,6 @@ impl Slots {
         request: &ReserveRequest,
     ) -> Result<Self> {
         let board: &'static Arc<Board> = Box::leak(Box::new(Arc::clone(&setup.board)));
-
         Ok(Self {
             base: device.allocate(request.slot_bytes as usize).context("cannot allocate the expert cache")?,
             bytes: request.slot_bytes,

@@ -4,8 +4,7 @@
 use std::sync::{Mutex, mpsc};
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
-
+use anyhow::{Error, Result, ensure};
 use terrace_proto::{Memory, cores, spread};
 
 use crate::device::{Address, Device, Queue, Transfer};
@@ -18,8 +17,8 @@ const PATIENCE: Duration = Duration::from_secs(30);
 pub struct Uploader {
     lanes: usize,
     /// A thread that hands a lane back queues behind those that wait for one.
-    free: Mutex<mpsc::Receiver<Lane>>,
-    hand_back: mpsc::Sender<Lane>,
+    free: Mutex<mpsc::Receiver<Result<Lane, String>>>,
+    hand_back: mpsc::Sender<Result<Lane, String>>,
 }
 
 /// A queue with a registered buffer.
@@ -42,7 +41,7 @@ impl Uploader {
         for _ in 0..lanes {
             let buffer = Box::leak(Box::new(Memory::private(bytes.max(PIECE_BYTES).next_multiple_of(4096))?));
             device.register(buffer.as_ptr() as Address, buffer.len())?;
-            hand_back.send(Lane { queue: device.queue()?, buffer }).expect("the receiver is here");
+            hand_back.send(Ok(Lane { queue: device.queue()?, buffer })).expect("the receiver is here");
         }
         Ok(Self { lanes, free: Mutex::new(free), hand_back })
     }
@@ -72,12 +71,15 @@ impl Uploader {
         spread(items.iter(), |thread| thread < self.lanes, |item| self.with_lane(|lane| work(lane, item)))
     }
 
-    /// After an error the lane is not used again, since its copy may still run.
+    /// After an error the lane's copy may still run, so that error takes its place for good.
     pub fn with_lane<R>(&self, work: impl FnOnce(&mut Lane) -> Result<R>) -> Result<R> {
         let mut lane = self.free.lock().expect("a panic ends the process").recv()?;
-        let result = work(&mut lane)?;
+        let result = lane.as_mut().map_err(|error| Error::msg(error.clone())).and_then(work);
+        if let Err(error) = &result {
+            lane = Err(format!("{error:#}"));
+        }
         self.hand_back.send(lane).expect("the receiver is here");
-        Ok(result)
+        result
     }
 }
 
@@ -101,5 +103,23 @@ impl Lane {
         transfers.try_for_each(|transfer| unsafe { self.queue.copy(transfer) })?;
         ensure!(self.queue.finish(PATIENCE)?, "a copy on the device's link did not finish in {PATIENCE:?}");
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use anyhow::bail;
+
+    use super::*;
+    use crate::host::Host;
+
+    #[test]
+    fn once_every_lane_has_failed_its_error_comes_instead_of_a_wait() {
+        let uploader = Uploader::new(&Host::new(), 0).unwrap();
+        for _ in 0..uploader.lanes {
+            assert!(uploader.with_lane::<()>(|_| bail!("the link is down")).is_err());
+        }
+        let error = uploader.spread(&[(); 20], |_, ()| Ok(())).unwrap_err();
+        assert_eq!(error.to_string(), "the link is down");
     }
 }

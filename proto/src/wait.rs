@@ -90,3 +90,30 @@ pub(crate) fn wake(word: &AtomicU32) {
         unsafe { libc::syscall(libc::SYS_futex, word.as_ptr(), libc::FUTEX_WAKE, i32::MAX) };
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_wake_is_lost_whether_it_comes_before_or_during_a_sleep() {
+        const TURNS: u32 = 20_000;
+        let (words, turn) = ([AtomicU32::new(0), AtomicU32::new(0)], AtomicU32::new(0));
+        let play = |side: usize| loop {
+            let seen = words[side].load(Ordering::Acquire);
+            match turn.load(Ordering::Relaxed) {
+                TURNS => break,
+                now if now as usize % 2 == side => {
+                    turn.store(now + 1, Ordering::Relaxed);
+                    wake(&words[1 - side]);
+                }
+                _ => sleep_on(&words[side], seen),
+            }
+        };
+        std::thread::scope(|scope| {
+            scope.spawn(|| play(0));
+            play(1);
+        });
+        assert_eq!(words.map(AtomicU32::into_inner), [TURNS; 2]);
+    }
+}

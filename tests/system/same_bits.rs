@@ -192,6 +192,24 @@ crate::on_each_device!(
     int8_kv_on_every_path,
 );
 
+/// A card merges the pieces of a small window in warps of 32, and in rounds of 256. Each answer crosses such an edge.
+#[test]
+#[ignore = "needs an NVIDIA card"]
+fn long_contexts_on_gpu() {
+    for architecture in [Architecture::Qwen3Moe, Architecture::Qwen4Exp] {
+        let model = models::synthetic(Synthetic { context_tokens: 40_000, ..Synthetic::new(architecture) });
+        let server = Server::start(&model, Device::Gpu, "--max-context 40000");
+        for pieces in [32, 256, 288] {
+            let prompt = models::prompt(128 * pieces - 10, pieces as u64);
+            let decoded = server.complete(&Completion::new(&prompt, 20).sampled(1.0, 2));
+            // One large window gives the last token again.
+            let again = Completion::new([&prompt, &decoded.ids()[..19]].concat(), 1).sampled(1.0, 2);
+            let fresh = Server::start(&model, Device::Gpu, "--max-context 40000");
+            assert_same_bits(&fresh.complete(&again).tokens, &decoded.tokens[19..], "a long context");
+        }
+    }
+}
+
 #[test]
 fn ngram_rows_are_the_same_past_the_page_cache() {
     // The build's folder is on a disk, as the temporary one may not be.

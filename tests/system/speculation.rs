@@ -139,10 +139,9 @@ fn recurrent_snapshots(device: Device) {
 }
 
 /// A bias of zero changes no logit, but has the coordinator draw.
-fn the_stage_draws_as_the_coordinator_does(device: Device) {
-    let model = models::tiny();
+fn check_draws(model: &Path, device: Device) {
     for flags in ["--spec 1", "--spec 4 --spec-min-p 0"] {
-        let server = Server::start(&model, device, flags);
+        let server = Server::start(model, device, flags);
         for (seed, top_k, top_p) in [(1, 0, 1.0), (2, 0, 0.8), (3, 5, 0.95)] {
             let request = Completion::new(models::prompt(20, seed).repeat(2), 40)
                 .sampled(0.8, seed)
@@ -152,6 +151,10 @@ fn the_stage_draws_as_the_coordinator_does(device: Device) {
             assert_same_bits(&server.complete(&request).tokens, &biased.tokens, flags);
         }
     }
+}
+
+fn the_stage_draws_as_the_coordinator_does(device: Device) {
+    check_draws(&models::tiny(), device);
 }
 
 /// Without logprobs the stage hands back only its argmax, and feeds it to the next window itself.
@@ -209,5 +212,7 @@ fn real_model_on_host() {
 #[test]
 #[ignore = "needs an NVIDIA card"]
 fn real_model_on_gpu() {
-    Workload::editing(&models::real(), Device::Gpu, 160).check_sizes(&[2, 5, 8, 16]);
+    let model = models::real();
+    Workload::editing(&model, Device::Gpu, 160).check_sizes(&[2, 5, 8, 16]);
+    check_draws(&model, Device::Gpu);
 }

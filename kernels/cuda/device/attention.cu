@@ -219,7 +219,7 @@ KERNEL __launch_bounds__(32 * MERGE_WARPS) merge_pieces(const AttentionArgs a) {
     _Pragma("unroll 1") for (u32 round = 0; round < parts; round += 32 * warps) {
         const u32 first = round + 32 * warp();
         const float* partials = partial_of(a, token, index / HEAD_SIZE, first);
-                await_previous_kernel();
+        await_previous_kernel();
         float2 own = {minus_infinity(), 0.0f};
         if (first + lane() < parts) own = *(const float2*)(partials + lane() * PARTIAL_FLOATS + HEAD_SIZE);
         float values[32] = {};

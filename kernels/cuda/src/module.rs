@@ -5,7 +5,6 @@ use std::ffi::CString;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::Path;
 use std::ptr::null_mut;
-
 use std::sync::Once;
 
 use anyhow::{Context, Result};

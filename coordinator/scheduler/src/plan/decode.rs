@@ -143,7 +143,6 @@ impl Planner {
         let pays = rates.iter().any(|&rate| rate >= spec_min_p)
             && (self.settings.is_pipelined() || self.cost.favours_draft_layer(&rates, gaps));
         self.windows_unguessed += u32::from(!starts.is_empty());
-
         if pays || self.windows_unguessed >= TRIAL_EVERY_WINDOWS {
             self.windows_unguessed = 0;
         }
