@@ -138,7 +138,7 @@ fn recurrent_snapshots(device: Device) {
     }
 }
 
-/// A bias of zero changes no logit, but has the coordinator draw.
+/// So small a penalty changes no logit, but has the coordinator draw.
 fn check_draws(model: &Path, device: Device) {
     for flags in ["--spec 1", "--spec 4 --spec-min-p 0"] {
         let server = Server::start(model, device, flags);
@@ -146,9 +146,10 @@ fn check_draws(model: &Path, device: Device) {
             let request = Completion::new(models::prompt(20, seed).repeat(2), 40)
                 .sampled(0.8, seed)
                 .with("top_k", top_k)
-                .with("top_p", top_p);
-            let biased = server.complete(&request.clone().with("logit_bias", serde_json::json!({"0": 0})));
-            assert_same_bits(&server.complete(&request).tokens, &biased.tokens, flags);
+                .with("top_p", top_p)
+                .with("logit_bias", serde_json::json!({"300": seed - 1}));
+            let penalized = server.complete(&request.clone().with("presence_penalty", 1e-30));
+            assert_same_bits(&server.complete(&request).tokens, &penalized.tokens, flags);
         }
     }
 }

@@ -1,9 +1,9 @@
-//! A request's way from logits to tokens: its penalties, bias and grammar, and then the draw.
+//! A request's way from logits to tokens: its penalties and grammar, and then the draw.
 
 use std::collections::BTreeMap;
 
 use terrace_engine::{Constraint, Error, Logprobs, Sampling};
-use terrace_proto::worker::Draw;
+use terrace_proto::worker::{Bias, Draw};
 use terrace_sampler::Row;
 
 /// Working memory that all requests share.
@@ -19,6 +19,7 @@ pub(crate) fn logprobs(logits: &[f32], chosen: u32, alternatives: usize) -> Logp
 
 pub(crate) struct Sampler {
     sampling: Sampling,
+    draw: Draw,
     constraint: Option<Box<dyn Constraint>>,
     /// With a penalty: every token so far, and how often the answer has it.
     seen: Option<BTreeMap<u32, u32>>,
@@ -29,24 +30,28 @@ impl Sampler {
         let Sampling { repetition_penalty, presence_penalty, frequency_penalty, .. } = sampling;
         let penalizes = (repetition_penalty, presence_penalty, frequency_penalty) != (1.0, 0.0, 0.0);
         let seen = penalizes.then(|| prompt.iter().map(|&token| (token, 0)).collect());
-        Self { sampling, constraint, seen }
+        let Sampling { temperature, top_k, top_p, min_p, seed, .. } = sampling;
+        let biases = sampling.logit_bias.iter().map(|&(token, amount)| Bias { token, amount }).collect();
+        let draw =
+            Draw { temperature, top_k: top_k.try_into().unwrap_or(u32::MAX), top_p, min_p, seed, biases };
+        Self { sampling, draw, constraint, seen }
     }
 
-    /// Whether it draws from the logits as they are. Then it has no state, and a stage can draw in its place.
+    /// Whether it has no state, so that a stage can draw in its place.
     pub fn is_plain(&self) -> bool {
-        self.seen.is_none() && self.constraint.is_none() && self.sampling.logit_bias.is_empty()
+        self.seen.is_none() && self.constraint.is_none()
     }
 
-    pub fn draw(&self) -> Draw {
-        let Sampling { temperature, top_k, top_p, min_p, seed, .. } = self.sampling;
-        Draw { temperature, top_k: top_k.try_into().unwrap_or(u32::MAX), top_p, min_p, seed }
+    /// What a stage needs for that. `None` if the argmax is the token.
+    pub fn draw(&self) -> Option<&Draw> {
+        Some(&self.draw).filter(|draw| !(draw.is_greedy() && draw.biases.is_empty()))
     }
 
-    /// Draws the token at `position`. Unless it is plain, it must be called once for each position of the answer, in order.
+    /// Draws the token at `position`. Unless it is plain, it is called once for each position, in order.
     pub fn sample(&mut self, logits: &[f32], position: usize, scratch: &mut Scratch) -> Result<u32, Error> {
         logits.clone_into(&mut scratch.scores);
         self.change(&mut scratch.scores)?;
-        let token = terrace_sampler::draw(self.draw(), Row::new(&scratch.scores), position)
+        let token = terrace_sampler::draw(&self.draw, Row::new(&scratch.scores), position)
             .ok_or_else(|| Error::Faulted(format!("the grammar allows no token at position {position}")))?;
         if let Some(seen) = &mut self.seen {
             *seen.entry(token).or_default() += 1;
@@ -65,9 +70,6 @@ impl Sampler {
             if uses > 0 {
                 *score -= presence_penalty + frequency_penalty * uses as f32;
             }
-        }
-        for &(token, bias) in &self.sampling.logit_bias {
-            scores[token as usize] += bias;
         }
         self.constraint.as_mut().map_or(Ok(()), |constraint| constraint.mask(scores))
     }

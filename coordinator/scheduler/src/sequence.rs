@@ -124,8 +124,7 @@ impl Sequence {
         let end = position + tokens.len();
         let outputs = end.saturating_sub(self.next_row.max(position));
         let is_left_to_stage = self.is_left_to_stage(end - outputs);
-        let draw =
-            Some(self.sampler.draw()).filter(|draw| outputs > 0 && is_left_to_stage && !draw.is_greedy());
+        let draw = self.sampler.draw().filter(|_| outputs > 0 && is_left_to_stage).cloned();
         let span = Span {
             position: position as u32,
             tokens,

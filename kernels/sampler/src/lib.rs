@@ -2,11 +2,12 @@
 //! coordinator therefore draw alike.
 
 mod math;
+mod row;
 #[cfg(test)]
 mod tests;
 mod weights;
 
-pub use math::Row;
+pub use row::Row;
 use terrace_proto::NO_TOKEN;
 use terrace_proto::worker::{Draw, Span};
 use weights::Weights;
@@ -22,10 +23,11 @@ pub fn logprobs(logits: &[f32], chosen: u32, alternatives: usize) -> (f32, Vec<(
     (logprob(logits[chosen as usize]), top.collect())
 }
 
-/// The token at `position`, after temperature, top-k, top-p and min-p. `None` if every token is masked.
-pub fn draw(draw: Draw, row: Row<'_>, position: usize) -> Option<u32> {
-    let Draw { temperature, top_k, top_p, min_p, seed } = draw;
-    let cuts = !draw.is_greedy() && (1..row.scores.len()).contains(&(top_k as usize));
+/// The token at `position`, after bias, temperature, top-k, top-p and min-p. `None` if every token is masked.
+pub fn draw(draw: &Draw, mut row: Row<'_>, position: usize) -> Option<u32> {
+    let Draw { temperature, top_k, top_p, min_p, seed, ref biases } = *draw;
+    biases.iter().for_each(|bias| row.add(bias.token as usize, bias.amount));
+    let cuts = !draw.is_greedy() && (1..row.len()).contains(&(top_k as usize));
     let best = row.best(if cuts { top_k as usize } else { 1 });
     let &(first, max) = best.first()?;
     // A penalty can carry a huge score to infinity, which outweighs all others.
@@ -47,7 +49,7 @@ pub fn draw_window<'a>(spans: &[Span], tokens: &mut [u32], row: impl Fn(usize) -
     for span in spans {
         let offsets = span.tokens.len() - span.outputs as usize..span.tokens.len();
         for (index, next) in (first_row..).zip(offsets.map(|offset| offset + 1)) {
-            let Some(settings) = span.draw.filter(|_| tokens[index] != NO_TOKEN) else { break };
+            let Some(settings) = span.draw.as_ref().filter(|_| tokens[index] != NO_TOKEN) else { break };
             tokens[index] = draw(settings, row(index), span.position as usize + next).unwrap_or(NO_TOKEN);
             if span.tokens.get(next) != Some(&tokens[index]) {
                 break;

@@ -1,11 +1,6 @@
 //! Arithmetic over a row of logits. It is plain IEEE operations in a written order, with no call to
 //! the system's math library, so a result depends on the row alone.
 
-use std::borrow::Cow;
-
-/// A row is summarised in blocks, so that most of it is never read twice.
-pub(crate) use terrace_proto::LOGIT_BLOCK as BLOCK;
-
 /// Independent chains in a sum or a maximum, so that the compiler can use vectors.
 const LANES: usize = 16;
 
@@ -41,7 +36,7 @@ pub(crate) fn sum(block: &[f32]) -> f32 {
 }
 
 #[inline(always)]
-fn max(block: &[f32]) -> f32 {
+pub(crate) fn max(block: &[f32]) -> f32 {
     reduce(block, f32::NEG_INFINITY, |a, b| if a > b { a } else { b })
 }
 
@@ -68,61 +63,6 @@ pub(crate) fn ln(x: f64) -> f64 {
     let z = (mantissa - 1.0) / (mantissa + 1.0);
     let series = (0..16).rev().fold(0.0, |sum, term| sum * z * z + 1.0 / f64::from(2 * term + 1));
     exponent as f64 * std::f64::consts::LN_2 + 2.0 * z * series
-}
-
-/// Scores, and the largest of each block.
-pub struct Row<'a> {
-    pub(crate) scores: &'a [f32],
-    pub(crate) maxima: Cow<'a, [f32]>,
-}
-
-impl<'a> Row<'a> {
-    pub fn new(scores: &'a [f32]) -> Self {
-        // A card has just written them, so they come from memory, which serves several streams faster than one.
-        const STREAMS: usize = 8;
-        let mut maxima = vec![0.0; scores.len().div_ceil(BLOCK)];
-        let stride = maxima.len().div_ceil(STREAMS);
-        vectorized(
-            #[inline(always)]
-            || {
-                for first in 0..stride {
-                    for block in (first..maxima.len()).step_by(stride) {
-                        maxima[block] = max(&scores[block * BLOCK..scores.len().min((block + 1) * BLOCK)]);
-                    }
-                }
-            },
-        );
-        Self { scores, maxima: maxima.into() }
-    }
-
-    /// For a row whose maxima a card has found.
-    pub fn with_maxima(scores: &'a [f32], maxima: &'a [f32]) -> Self {
-        assert_eq!(maxima.len(), scores.len().div_ceil(BLOCK));
-        Self { scores, maxima: maxima.into() }
-    }
-
-    /// The `count` largest scores with their indices, best first; ties go to the lower index.
-    pub(crate) fn best(&self, count: usize) -> Vec<(u32, f32)> {
-        let Self { scores, maxima } = self;
-        // `count` blocks hold a score that reaches the floor, so no lower score is among the best.
-        let floor = match count.checked_sub(1).filter(|&rank| rank < maxima.len()) {
-            Some(rank) => *maxima.to_vec().select_nth_unstable_by(rank, |a, b| b.total_cmp(a)).1,
-            None => f32::NEG_INFINITY,
-        };
-        let blocks = scores.chunks(BLOCK).enumerate().filter(|&(block, _)| maxima[block] >= floor);
-        let mut found: Vec<(u32, f32)> = blocks
-            .flat_map(|(block, scores)| ((block * BLOCK) as u32..).zip(scores.iter().copied()))
-            .filter(|&(_, score)| score >= floor && score > f32::NEG_INFINITY)
-            .collect();
-        // Adding zero makes -0 and +0 a tie.
-        let order = |a: &(u32, f32), b: &(u32, f32)| (b.1 + 0.0).total_cmp(&(a.1 + 0.0)).then(a.0.cmp(&b.0));
-        if found.len() > count {
-            found.select_nth_unstable_by(count, order);
-            found.truncate(count);
-        }
-        found.sort_unstable_by(order);
-        found
-    }
 }
 
 /// A number in [0, 1) that is a function of its key alone: SplitMix64's finaliser, once for each word.

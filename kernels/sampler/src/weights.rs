@@ -5,7 +5,8 @@
 
 use std::borrow::Cow;
 
-use crate::math::{BLOCK, Row, exp, sum, vectorized};
+use crate::math::{exp, sum, vectorized};
+use crate::row::{BLOCK, Row};
 
 /// A block whose weights are all below this is bounded. The best token's weight is 1.
 const LIGHT: f32 = 1e-6;
@@ -82,12 +83,11 @@ impl<'a> Weights<'a> {
     /// Zeros stand for what `floor` leaves out, and fill up the last block.
     fn block(&self, block: usize, floor: Floor) -> [f32; BLOCK] {
         let (mut weights, ties) = ([0.0; BLOCK], floor.index.saturating_sub(block * BLOCK).min(BLOCK) as u32);
+        let scores = self.row.block(block);
         vectorized(
             #[inline(always)]
             || {
-                for (place, (kept, &score)) in
-                    weights.iter_mut().zip(&self.row.scores[block * BLOCK..]).enumerate()
-                {
+                for (place, (kept, &score)) in weights.iter_mut().zip(scores).enumerate() {
                     let value = weight(score, self.max, self.scale);
                     let is_kept = (value > floor.weight) | (value == floor.weight) & ((place as u32) < ties);
                     *kept = if is_kept { value } else { 0.0 };

@@ -1,6 +1,6 @@
 //! Drafts, windows queued ahead, and pipelining.
 
-use terrace_engine::Request;
+use terrace_engine::{Request, Sampling};
 
 use super::{Rig, copying, greedy, penalized, recurrent, sampled, settings};
 use crate::{Settings, WindowRecord};
@@ -52,7 +52,7 @@ fn a_verdict_is_awaited_only_by_an_idle_card_with_cores_to_spare() {
 
 #[test]
 fn windows_are_queued_ahead_unless_there_is_a_draft_or_a_penalty() {
-    let followers = |spec_tokens, requests: fn() -> [Request; 2]| {
+    let followers = |spec_tokens, requests: &dyn Fn() -> [Request; 2]| {
         let mut rig = Rig::new(Settings { spec_tokens, ..settings(1) }, 1);
         rig.serve(requests);
         assert_eq!(rig.status().windows.pipelined, 0);
@@ -60,17 +60,22 @@ fn windows_are_queued_ahead_unless_there_is_a_draft_or_a_penalty() {
         (follows.count(), rig.status().windows.accepted)
     };
     assert_eq!(
-        followers(1, || [greedy(1, 5, 50), Request { logprobs: Some(1), ..greedy(2, 5, 50) }]),
+        followers(1, &|| [greedy(1, 5, 50), Request { logprobs: Some(1), ..greedy(2, 5, 50) }]),
         (98, 0)
     );
-    assert_eq!(followers(1, || [sampled(1, 5, 50), greedy(2, 5, 50)]), (98, 0));
-    assert_eq!(followers(1, || [penalized(1, 5, 50), greedy(2, 5, 40)]), (0, 0));
+    assert_eq!(followers(1, &|| [sampled(1, 5, 50), greedy(2, 5, 50)]), (98, 0));
+    let biased = || Sampling { logit_bias: vec![(3, 2.0)], ..Sampling::default() };
+    assert_eq!(
+        followers(1, &|| [Request { sampling: biased(), ..greedy(1, 5, 50) }, greedy(2, 5, 50)]),
+        (98, 0)
+    );
+    assert_eq!(followers(1, &|| [penalized(1, 5, 50), greedy(2, 5, 40)]), (0, 0));
     // The window that scores a prompt is not followed.
     assert_eq!(
-        followers(1, || [Request { prompt_logprobs: true, ..sampled(1, 3, 50) }, greedy(2, 5, 0)]),
+        followers(1, &|| [Request { prompt_logprobs: true, ..sampled(1, 3, 50) }, greedy(2, 5, 0)]),
         (48, 0)
     );
-    let (follows, accepted) = followers(8, || [copying(greedy(1, 0, 200)), greedy(2, 5, 0)]);
+    let (follows, accepted) = followers(8, &|| [copying(greedy(1, 0, 200)), greedy(2, 5, 0)]);
     assert!(follows > 0 && accepted > follows as u64, "{follows} {accepted}");
 }
 

@@ -1,0 +1,85 @@
+//! A row of scores, summarised in blocks so that most of it is never read twice.
+
+use std::borrow::Cow;
+use std::collections::BTreeMap;
+
+pub(crate) use terrace_proto::LOGIT_BLOCK as BLOCK;
+
+use crate::math::{max, vectorized};
+
+/// Scores, and the largest of each block.
+pub struct Row<'a> {
+    scores: &'a [f32],
+    pub(crate) maxima: Cow<'a, [f32]>,
+    /// Copies that stand in for some blocks, since logprobs need the scores as they are.
+    changed: BTreeMap<usize, Vec<f32>>,
+}
+
+#[inline(always)]
+fn block_of(scores: &[f32], block: usize) -> &[f32] {
+    &scores[block * BLOCK..scores.len().min((block + 1) * BLOCK)]
+}
+
+impl<'a> Row<'a> {
+    pub fn new(scores: &'a [f32]) -> Self {
+        // A card has just written them, so they come from memory, which serves several streams faster than one.
+        const STREAMS: usize = 8;
+        let mut maxima = vec![0.0; scores.len().div_ceil(BLOCK)];
+        let stride = maxima.len().div_ceil(STREAMS);
+        vectorized(
+            #[inline(always)]
+            || {
+                for first in 0..stride {
+                    for block in (first..maxima.len()).step_by(stride) {
+                        maxima[block] = max(block_of(scores, block));
+                    }
+                }
+            },
+        );
+        Self { scores, maxima: maxima.into(), changed: BTreeMap::new() }
+    }
+
+    /// For a row whose maxima a card has found.
+    pub fn with_maxima(scores: &'a [f32], maxima: &'a [f32]) -> Self {
+        assert_eq!(maxima.len(), scores.len().div_ceil(BLOCK));
+        Self { scores, maxima: maxima.into(), changed: BTreeMap::new() }
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.scores.len()
+    }
+
+    pub(crate) fn block(&self, block: usize) -> &[f32] {
+        self.changed.get(&block).map_or_else(|| block_of(self.scores, block), Vec::as_slice)
+    }
+
+    pub(crate) fn add(&mut self, index: usize, amount: f32) {
+        let block = index / BLOCK;
+        let scores = self.changed.entry(block).or_insert_with(|| block_of(self.scores, block).to_vec());
+        scores[index % BLOCK] += amount;
+        self.maxima.to_mut()[block] = max(scores);
+    }
+
+    /// The `count` largest scores with their indices, best first; ties go to the lower index.
+    pub(crate) fn best(&self, count: usize) -> Vec<(u32, f32)> {
+        let maxima = &self.maxima;
+        // `count` blocks hold a score that reaches the floor, so no lower score is among the best.
+        let floor = match count.checked_sub(1).filter(|&rank| rank < maxima.len()) {
+            Some(rank) => *maxima.to_vec().select_nth_unstable_by(rank, |a, b| b.total_cmp(a)).1,
+            None => f32::NEG_INFINITY,
+        };
+        let blocks = (0..maxima.len()).filter(|&block| maxima[block] >= floor);
+        let mut found: Vec<(u32, f32)> = blocks
+            .flat_map(|block| ((block * BLOCK) as u32..).zip(self.block(block).iter().copied()))
+            .filter(|&(_, score)| score >= floor && score > f32::NEG_INFINITY)
+            .collect();
+        // Adding zero makes -0 and +0 a tie.
+        let order = |a: &(u32, f32), b: &(u32, f32)| (b.1 + 0.0).total_cmp(&(a.1 + 0.0)).then(a.0.cmp(&b.0));
+        if found.len() > count {
+            found.select_nth_unstable_by(count, order);
+            found.truncate(count);
+        }
+        found.sort_unstable_by(order);
+        found
+    }
+}
