@@ -138,18 +138,17 @@ fn recurrent_snapshots(device: Device) {
     }
 }
 
-/// So small a penalty changes no logit, but has the coordinator draw.
+/// The coordinator draws in a window that scores a prompt, and without the card's maxima.
 fn check_draws(model: &Path, device: Device) {
-    for flags in ["--spec 1", "--spec 4 --spec-min-p 0"] {
-        let server = Server::start(model, device, flags);
-        for (seed, top_k, top_p) in [(1, 0, 1.0), (2, 0, 0.8), (3, 5, 0.95)] {
-            let request = Completion::new(models::prompt(20, seed).repeat(2), 40)
-                .sampled(0.8, seed)
-                .with("top_k", top_k)
-                .with("top_p", top_p)
-                .with("logit_bias", serde_json::json!({"300": seed - 1}));
-            let penalized = server.complete(&request.clone().with("presence_penalty", 1e-30));
-            assert_same_bits(&server.complete(&request).tokens, &penalized.tokens, flags);
+    let server = Server::start(model, device, "--spec 4 --spec-min-p 0");
+    for (seed, top_k, top_p) in [(1, 0, 1.0), (2, 0, 0.8), (3, 3, 0.95)] {
+        let request = |prompt: &[u32], tokens| {
+            Completion::new(prompt, tokens).sampled(0.8, seed).with("top_k", top_k).with("top_p", top_p)
+        };
+        let mut prompt = models::prompt(5, seed).repeat(2);
+        for token in server.complete(&request(&prompt, 20)).ids() {
+            assert_eq!(server.complete(&request(&prompt, 1).echoed()).ids().last(), Some(&token));
+            prompt.push(token);
         }
     }
 }
@@ -158,10 +157,12 @@ fn the_stage_draws_as_the_coordinator_does(device: Device) {
     check_draws(&models::tiny(), device);
 }
 
-/// Without logprobs the stage hands back only its argmax, and feeds it to the next window itself.
+/// Without logprobs, or the bias that `ignore_eos` is, no logits leave the device.
 fn greedy_answers_without_logits(device: Device) {
     let model = models::tiny();
-    let requests = (1..=3).map(|seed| Completion::new(models::prompt(100, seed), 40)).collect();
+    let requests = (1..=3)
+        .map(|seed| Completion::new(models::prompt(100, seed), 40).with("ignore_eos", false))
+        .collect();
     let workload = Workload::new(&model, device, requests);
     let server = workload.server("--spec 1");
     let blind = |request: &Completion| server.stream(&request.clone().with("logprobs", ()));

@@ -1,10 +1,10 @@
-//! A request's way from logits to tokens: its penalties and grammar, and then the draw.
+//! What a request's draws depend on: its settings, the tokens that penalties count, and its grammar.
 
-use std::collections::BTreeMap;
+use std::collections::BTreeSet;
 
 use terrace_engine::{Constraint, Error, Logprobs, Sampling};
-use terrace_proto::worker::{Bias, Draw};
-use terrace_sampler::Row;
+use terrace_proto::worker::{Bias, Draw, Penalties, Seen};
+use terrace_sampler::{Row, count};
 
 /// Working memory that all requests share.
 #[derive(Default)]
@@ -18,61 +18,52 @@ pub(crate) fn logprobs(logits: &[f32], chosen: u32, alternatives: usize) -> Logp
 }
 
 pub(crate) struct Sampler {
-    sampling: Sampling,
     draw: Draw,
     constraint: Option<Box<dyn Constraint>>,
-    /// With a penalty: every token so far, and how often the answer has it.
-    seen: Option<BTreeMap<u32, u32>>,
 }
 
 impl Sampler {
     pub fn new(sampling: Sampling, constraint: Option<Box<dyn Constraint>>, prompt: &[u32]) -> Self {
-        let Sampling { repetition_penalty, presence_penalty, frequency_penalty, .. } = sampling;
-        let penalizes = (repetition_penalty, presence_penalty, frequency_penalty) != (1.0, 0.0, 0.0);
-        let seen = penalizes.then(|| prompt.iter().map(|&token| (token, 0)).collect());
         let Sampling { temperature, top_k, top_p, min_p, seed, .. } = sampling;
         let biases = sampling.logit_bias.iter().map(|&(token, amount)| Bias { token, amount }).collect();
-        let draw =
-            Draw { temperature, top_k: top_k.try_into().unwrap_or(u32::MAX), top_p, min_p, seed, biases };
-        Self { sampling, draw, constraint, seen }
+        let (top_k, penalties) = (top_k.try_into().unwrap_or(u32::MAX), penalties(&sampling, prompt));
+        Self { draw: Draw { temperature, top_k, top_p, min_p, seed, biases, penalties }, constraint }
     }
 
-    /// Whether it has no state, so that a stage can draw in its place.
-    pub fn is_plain(&self) -> bool {
-        self.seen.is_none() && self.constraint.is_none()
+    /// Without one, a stage can draw in its place.
+    pub fn has_grammar(&self) -> bool {
+        self.constraint.is_some()
     }
 
     /// What a stage needs for that. `None` if the argmax is the token.
     pub fn draw(&self) -> Option<&Draw> {
-        Some(&self.draw).filter(|draw| !(draw.is_greedy() && draw.biases.is_empty()))
+        Some(&self.draw)
+            .filter(|draw| !(draw.is_greedy() && draw.biases.is_empty() && draw.penalties.is_none()))
     }
 
-    /// Draws the token at `position`. Unless it is plain, it is called once for each position, in order.
+    /// Draws the token at `position`, which follows those that were accepted.
     pub fn sample(&mut self, logits: &[f32], position: usize, scratch: &mut Scratch) -> Result<u32, Error> {
         logits.clone_into(&mut scratch.scores);
-        self.change(&mut scratch.scores)?;
-        let token = terrace_sampler::draw(&self.draw, Row::new(&scratch.scores), position)
-            .ok_or_else(|| Error::Faulted(format!("the grammar allows no token at position {position}")))?;
-        if let Some(seen) = &mut self.seen {
-            *seen.entry(token).or_default() += 1;
-        }
-        if let Some(constraint) = &mut self.constraint {
-            constraint.accept(token)?;
-        }
-        Ok(token)
+        self.constraint.as_mut().map_or(Ok(()), |constraint| constraint.mask(&mut scratch.scores))?;
+        terrace_sampler::draw(&self.draw, Row::new(&scratch.scores), position)
+            .ok_or_else(|| Error::Faulted(format!("the grammar allows no token at position {position}")))
     }
 
-    fn change(&mut self, scores: &mut [f32]) -> Result<(), Error> {
-        let Sampling { repetition_penalty, presence_penalty, frequency_penalty, .. } = self.sampling;
-        for (&token, &uses) in self.seen.iter().flatten() {
-            let score = &mut scores[token as usize];
-            *score = if *score > 0.0 { *score / repetition_penalty } else { *score * repetition_penalty };
-            if uses > 0 {
-                *score -= presence_penalty + frequency_penalty * uses as f32;
-            }
-        }
-        self.constraint.as_mut().map_or(Ok(()), |constraint| constraint.mask(scores))
+    /// For each token of the answer, in order, whoever drew it.
+    pub fn accept(&mut self, token: u32) -> Result<(), Error> {
+        self.draw.penalties.iter_mut().for_each(|penalties| count(penalties, token));
+        self.constraint.as_mut().map_or(Ok(()), |constraint| constraint.accept(token))
     }
+}
+
+fn penalties(sampling: &Sampling, prompt: &[u32]) -> Option<Penalties> {
+    let (repetition, presence, frequency) =
+        (sampling.repetition_penalty, sampling.presence_penalty, sampling.frequency_penalty);
+    ((repetition, presence, frequency) != (1.0, 0.0, 0.0)).then(|| {
+        let tokens: BTreeSet<_> = prompt.iter().copied().filter(|_| repetition != 1.0).collect();
+        let seen = tokens.into_iter().map(|token| Seen { token, uses: 0 }).collect();
+        Penalties { repetition, presence, frequency, seen }
+    })
 }
 
 #[cfg(test)]
@@ -80,8 +71,13 @@ mod tests {
     use super::*;
 
     fn draws(logits: &[f32], sampling: Sampling, prompt: &[u32], count: usize) -> Vec<u32> {
-        let (mut sampler, scratch) = (Sampler::new(sampling, None, prompt), &mut Scratch::default());
-        (0..count).map(|position| sampler.sample(logits, position, scratch).unwrap()).collect()
+        let mut sampler = Sampler::new(sampling, None, prompt);
+        (0..count).map(|position| take(&mut sampler, logits, position).unwrap()).collect()
+    }
+
+    fn take(sampler: &mut Sampler, logits: &[f32], position: usize) -> Result<u32, Error> {
+        let token = sampler.sample(logits, position, &mut Scratch::default())?;
+        sampler.accept(token).map(|()| token)
     }
 
     #[test]
@@ -126,12 +122,9 @@ mod tests {
         for (temperature, top_k) in [(0.0, 0), (1.0, 0), (1.0, 50)] {
             let sampling = Sampling { temperature, top_k, ..Sampling::default() };
             let mut sampler = Sampler::new(sampling, Some(Box::new(Rising(0))), &[]);
-            let (logits, scratch) = (
-                (0..500).map(|id| (id * 37 % 101) as f32 / 30.0).collect::<Vec<_>>(),
-                &mut Scratch::default(),
-            );
+            let logits: Vec<_> = (0..500).map(|id| (id * 37 % 101) as f32 / 30.0).collect();
             let tokens: Vec<_> =
-                (0..=500).map_while(|position| sampler.sample(&logits, position, scratch).ok()).collect();
+                (0..=500).map_while(|position| take(&mut sampler, &logits, position).ok()).collect();
             assert!(tokens.is_sorted_by(|a, b| a < b) && tokens.last() == Some(&499), "{tokens:?}");
         }
     }

@@ -102,7 +102,7 @@ impl Sequence {
     /// Whether the last stage chooses the tokens of the rows from `position` on. It cannot tell a row that scores
     /// the prompt from one that verifies a draft.
     pub fn is_left_to_stage(&self, position: usize) -> bool {
-        self.sampler.is_plain() && position + 1 >= self.prompt_tokens
+        !self.sampler.has_grammar() && position + 1 >= self.prompt_tokens
     }
 
     pub fn finish(&self) -> Option<Finish> {
@@ -158,6 +158,11 @@ impl Sequence {
         };
         part.span.history =
             (start.saturating_sub(history_tokens)..start).filter_map(token).copied().collect();
+        if let Some(penalties) = part.span.draw.as_mut().and_then(|draw| draw.penalties.as_mut()) {
+            let guess = (part.opening == Opening::Guess).then_some(&part.span.tokens[0]);
+            let assumed = (self.tokens.len()..start).filter_map(token).chain(guess);
+            assumed.for_each(|&token| terrace_sampler::count(penalties, token));
+        }
         if states.is_recurrent() {
             let state = tip.map_or_else(|| self.trail.state.clone(), |tip| tip.state_at(start));
             let keep: Vec<_> =
@@ -216,11 +221,13 @@ impl Sequence {
         let logits = || &rows.logits[row * rows.vocab..][..rows.vocab];
         let is_prompt = position + 1 < self.prompt_tokens;
         if !is_prompt {
-            self.tokens.push(if is_left_to_stage {
+            let token = if is_left_to_stage {
                 token
             } else {
                 self.sampler.sample(logits(), position + 1, scratch)?
-            });
+            };
+            self.sampler.accept(token)?;
+            self.tokens.push(token);
         }
         self.next_row += 1;
         let id = self.tokens[self.next_row];

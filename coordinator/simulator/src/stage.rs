@@ -240,7 +240,12 @@ impl Stage {
             }
             logits.resize(self.geometry.output_rows * VOCAB, f32::NAN);
             let row = |row| terrace_sampler::Row::new(&logits[row * VOCAB..][..VOCAB]);
-            terrace_sampler::draw_window(&pass.window.spans, &mut pass.finished.tokens, row);
+            terrace_sampler::draw_window(
+                &pass.window.spans,
+                &self.last_tokens,
+                &mut pass.finished.tokens,
+                row,
+            );
         }
         board.lane_mut(self.index, id).residual = pass.rows;
         self.last_tokens.clone_from(&pass.finished.tokens);

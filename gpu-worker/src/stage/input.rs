@@ -85,7 +85,7 @@ impl<'a> Input<'a> {
     }
 }
 
-fn run<'a>(span: &'a Span, Limits { capacity, context_tokens, geometry }: &Limits) -> Result<Run<'a>> {
+fn run<'a>(span: &'a Span, Limits { capacity, context_tokens, .. }: &Limits) -> Result<Run<'a>> {
     let (position, tokens) = (span.position as usize, span.tokens.len());
     let pages =
         span.pages.get(..(position + tokens).div_ceil(PAGE_TOKENS)).context("a span has too few pages")?;
@@ -95,8 +95,6 @@ fn run<'a>(span: &'a Span, Limits { capacity, context_tokens, geometry }: &Limit
         "a span has {tokens} tokens, {outputs} outputs and {kept} states"
     );
     ensure!(span.logits || span.draw.is_none(), "a span is to be drawn without its logits");
-    let mut biases = span.draw.iter().flat_map(|draw| &draw.biases);
-    ensure!(biases.all(|bias| (bias.token as usize) < geometry.vocab), "a biased token does not exist");
     ensure!(position + tokens <= *context_tokens, "a span ends past the context");
     ensure!(
         pages.iter().all(|&page| (page as usize) < capacity.kv_pages),

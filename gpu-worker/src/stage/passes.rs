@@ -92,7 +92,7 @@ impl Stage {
         report.cpu_was_awake = cpu_is_awake;
         match kind {
             Kind::Main if outcome.argmax.is_empty() || is_aborted() => {}
-            Kind::Main => finished.tokens = choose_tokens(&self.board, window, &outcome),
+            Kind::Main => finished.tokens = choose_tokens(&self.board, window, &self.last_tokens, &outcome),
             Kind::Draft => {
                 (finished.draft_tokens, finished.draft_probabilities) =
                     (outcome.argmax.to_vec(), outcome.probabilities.to_vec())
@@ -105,11 +105,11 @@ impl Stage {
 }
 
 /// For the output rows of a main pass that was not aborted.
-fn choose_tokens(board: &Board, window: &Window, outcome: &Outcome<'_>) -> Vec<u32> {
+fn choose_tokens(board: &Board, window: &Window, last_tokens: &[u32], outcome: &Outcome<'_>) -> Vec<u32> {
     // SAFETY: the device is through with the pass, and only this thread starts another.
     let (logits, vocab) = (unsafe { board.logits(window.id) }, board.geometry().vocab);
     let (mut tokens, blocks) = (outcome.argmax.to_vec(), vocab.div_ceil(LOGIT_BLOCK));
-    draw_window(&window.spans, &mut tokens, |row| {
+    draw_window(&window.spans, last_tokens, &mut tokens, |row| {
         let scores = &logits[row * vocab..][..vocab];
         outcome
             .maxima

@@ -1,12 +1,15 @@
-//! Draws a token from a row of scores, as a function of the row, the position and the seed. A stage and the
-//! coordinator therefore draw alike.
+//! Draws a token from a row of scores, as a function of the row, the position and the request's settings. A
+//! stage and the coordinator therefore draw alike.
 
 mod math;
+mod penalties;
 mod row;
 #[cfg(test)]
 mod tests;
 mod weights;
 
+pub use penalties::count;
+use penalties::penalize;
 pub use row::Row;
 use terrace_proto::NO_TOKEN;
 use terrace_proto::worker::{Draw, Span};
@@ -23,10 +26,15 @@ pub fn logprobs(logits: &[f32], chosen: u32, alternatives: usize) -> (f32, Vec<(
     (logprob(logits[chosen as usize]), top.collect())
 }
 
-/// The token at `position`, after bias, temperature, top-k, top-p and min-p. `None` if every token is masked.
+/// The token at `position`, after penalties, bias, temperature, top-k, top-p and min-p. `None` if every token is masked.
 pub fn draw(draw: &Draw, mut row: Row<'_>, position: usize) -> Option<u32> {
-    let Draw { temperature, top_k, top_p, min_p, seed, ref biases } = *draw;
-    biases.iter().for_each(|bias| row.add(bias.token as usize, bias.amount));
+    let Draw { temperature, top_k, top_p, min_p, seed, ref biases, ref penalties } = *draw;
+    if let Some(penalties) = penalties {
+        row.change(
+            penalties.seen.iter().map(|seen| (seen.token, |score| penalize(penalties, score, seen.uses))),
+        );
+    }
+    row.change(biases.iter().map(|bias| (bias.token, |score| score + bias.amount)));
     let cuts = !draw.is_greedy() && (1..row.len()).contains(&(top_k as usize));
     let best = row.best(if cuts { top_k as usize } else { 1 });
     let &(first, max) = best.first()?;
@@ -43,18 +51,33 @@ pub fn draw(draw: &Draw, mut row: Row<'_>, position: usize) -> Option<u32> {
     Some(if cuts { ids[index] } else { index as u32 })
 }
 
-/// Carries out each `Span::draw` of a window. `tokens` has each output row's argmax, and `row` gives its logits.
-pub fn draw_window<'a>(spans: &[Span], tokens: &mut [u32], row: impl Fn(usize) -> Row<'a>) {
-    let mut first_row = 0;
+/// Carries out each `Span::draw` of a window that follows one with `last_tokens`. `tokens` has each output row's
+/// argmax, and `row` gives its logits.
+pub fn draw_window<'a>(
+    spans: &[Span],
+    last_tokens: &[u32],
+    tokens: &mut [u32],
+    row: impl Fn(usize) -> Row<'a>,
+) {
+    let mut rows = 0..0;
     for span in spans {
-        let offsets = span.tokens.len() - span.outputs as usize..span.tokens.len();
-        for (index, next) in (first_row..).zip(offsets.map(|offset| offset + 1)) {
-            let Some(settings) = span.draw.as_ref().filter(|_| tokens[index] != NO_TOKEN) else { break };
-            tokens[index] = draw(settings, row(index), span.position as usize + next).unwrap_or(NO_TOKEN);
-            if span.tokens.get(next) != Some(&tokens[index]) {
+        rows = rows.end..rows.end + span.outputs as usize;
+        let Some(mut settings) = span.draw.clone() else { continue };
+        let mut uncounted = span.follows_row.map(|row| last_tokens[row as usize]);
+        for (index, next) in rows.clone().zip(span.tokens.len() - rows.len() + 1..) {
+            if tokens[index] == NO_TOKEN {
+                break;
+            }
+            settings
+                .penalties
+                .iter_mut()
+                .zip(uncounted)
+                .for_each(|(penalties, token)| count(penalties, token));
+            tokens[index] = draw(&settings, row(index), span.position as usize + next).unwrap_or(NO_TOKEN);
+            uncounted = Some(tokens[index]);
+            if span.tokens.get(next) != uncounted.as_ref() {
                 break;
             }
         }
-        first_row += span.outputs as usize;
     }
 }

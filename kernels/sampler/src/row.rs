@@ -1,7 +1,6 @@
 //! A row of scores, summarised in blocks so that most of it is never read twice.
 
 use std::borrow::Cow;
-use std::collections::BTreeMap;
 
 pub(crate) use terrace_proto::LOGIT_BLOCK as BLOCK;
 
@@ -11,8 +10,8 @@ use crate::math::{max, vectorized};
 pub struct Row<'a> {
     scores: &'a [f32],
     pub(crate) maxima: Cow<'a, [f32]>,
-    /// Copies that stand in for some blocks, since logprobs need the scores as they are.
-    changed: BTreeMap<usize, Vec<f32>>,
+    /// By block: what stands in for one that has changed, since logprobs need the scores as they are.
+    copies: Vec<Option<Box<[f32]>>>,
 }
 
 #[inline(always)]
@@ -36,13 +35,13 @@ impl<'a> Row<'a> {
                 }
             },
         );
-        Self { scores, maxima: maxima.into(), changed: BTreeMap::new() }
+        Self { scores, maxima: maxima.into(), copies: Vec::new() }
     }
 
     /// For a row whose maxima a card has found.
     pub fn with_maxima(scores: &'a [f32], maxima: &'a [f32]) -> Self {
         assert_eq!(maxima.len(), scores.len().div_ceil(BLOCK));
-        Self { scores, maxima: maxima.into(), changed: BTreeMap::new() }
+        Self { scores, maxima: maxima.into(), copies: Vec::new() }
     }
 
     pub(crate) fn len(&self) -> usize {
@@ -50,14 +49,20 @@ impl<'a> Row<'a> {
     }
 
     pub(crate) fn block(&self, block: usize) -> &[f32] {
-        self.changed.get(&block).map_or_else(|| block_of(self.scores, block), Vec::as_slice)
+        self.copies.get(block).and_then(Option::as_deref).unwrap_or_else(|| block_of(self.scores, block))
     }
 
-    pub(crate) fn add(&mut self, index: usize, amount: f32) {
-        let block = index / BLOCK;
-        let scores = self.changed.entry(block).or_insert_with(|| block_of(self.scores, block).to_vec());
-        scores[index % BLOCK] += amount;
-        self.maxima.to_mut()[block] = max(scores);
+    /// Replaces the score at each index by a function of it.
+    pub(crate) fn change(&mut self, changes: impl Iterator<Item = (u32, impl Fn(f32) -> f32)>) {
+        let mut changes = changes.map(|(index, change)| (index as usize, change)).peekable();
+        while let Some(block) = changes.peek().map(|(index, _)| index / BLOCK) {
+            self.copies.resize(self.maxima.len(), None);
+            let scores = self.copies[block].get_or_insert_with(|| block_of(self.scores, block).into());
+            while let Some((index, change)) = changes.next_if(|(index, _)| index / BLOCK == block) {
+                scores[index % BLOCK] = change(scores[index % BLOCK]);
+            }
+            self.maxima.to_mut()[block] = max(scores);
+        }
     }
 
     /// The `count` largest scores with their indices, best first; ties go to the lower index.

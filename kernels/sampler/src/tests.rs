@@ -4,7 +4,8 @@ use terrace_proto::worker::Bias;
 
 use super::*;
 
-const PLAIN: Draw = Draw { temperature: 1.0, top_k: 0, top_p: 1.0, min_p: 0.0, seed: 0, biases: Vec::new() };
+const PLAIN: Draw =
+    Draw { temperature: 1.0, top_k: 0, top_p: 1.0, min_p: 0.0, seed: 0, biases: Vec::new(), penalties: None };
 
 /// Uneven, with no order, over about `spread` nats.
 fn row(vocab: usize, spread: f32) -> Vec<f32> {
@@ -153,7 +154,8 @@ fn biases_act_as_if_they_were_in_the_row() {
     biases.iter().for_each(|&(token, amount)| changed[token as usize] += amount);
     for (temperature, top_k, top_p) in [(0.0, 0, 1.0), (1.0, 0, 1.0), (1.0, 0, 0.7), (1.0, 3, 1.0)] {
         let plain = Draw { temperature, top_k, top_p, ..PLAIN };
-        let biased = Draw { biases: biases.map(|(token, amount)| Bias { token, amount }).into(), ..plain };
+        let biased =
+            Draw { biases: biases.map(|(token, amount)| Bias { token, amount }).into(), ..plain.clone() };
         assert_eq!(draws(&logits, &biased, 500), draws(&changed, &plain, 500));
         assert_ne!(draws(&logits, &biased, 500), draws(&logits, &plain, 500));
     }
@@ -178,7 +180,7 @@ fn a_window_is_drawn_as_far_as_its_drafts_survive() {
         span(&[0, 0, 0, 0], 1, Some(settings.clone())),
     ];
     let mut tokens = [1000, 1001, 1002, 1003, 1004, 1005, NO_TOKEN, 1007, 1008];
-    draw_window(&spans, &mut tokens, |_| Row::new(&logits));
+    draw_window(&spans, &[], &mut tokens, |_| Row::new(&logits));
     assert_eq!(tokens, [1000, 1001, drawn[10], drawn[11], 1004, 1005, NO_TOKEN, 1007, drawn[13]]);
 }
 

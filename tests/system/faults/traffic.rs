@@ -8,7 +8,7 @@ use crate::common::{Answer, Client, Completion, assert_same_bits, models};
 use crate::speculation::Workload;
 
 /// Greedy and sampled, from mostly prefill to mostly decode. Those with a bias repeat themselves, so they
-/// get drafts, and those without logprobs run on the stage's own argmax.
+/// get drafts, and the last runs on the device's argmax.
 pub fn varied_requests() -> Vec<Completion> {
     let request = |prompt_tokens, max_tokens| {
         Completion::new(models::prompt(prompt_tokens, prompt_tokens as u64), max_tokens)
@@ -21,7 +21,7 @@ pub fn varied_requests() -> Vec<Completion> {
         request(9, 32).sampled(1.0, 2).with("repetition_penalty", 1.2),
         request(70, 16).echoed(),
         request(12, 48).sampled(0.7, 3).with("logit_bias", bias),
-        request(30, 40).with("logprobs", ()),
+        request(30, 40).with("logprobs", ()).with("ignore_eos", false),
     ]
 }
 

@@ -1,26 +1,11 @@
 //! Lost workers, requests that cannot go on, pauses and the end of the service.
 
-use terrace_engine::{Constraint, Error, Output, Request};
+use terrace_engine::{Error, Output, Request};
 use terrace_proto::WorkerId;
 
 use super::toy::{self, NAN_TOKEN, POISON_TOKEN};
-use super::{Rig, greedy, recurrent, sampled, settings};
+use super::{Alternating, Rig, greedy, recurrent, sampled, settings};
 use crate::{Event, RequestId, Settings};
-
-/// Allows the ids that are not the last one's, modulo 3. It goes astray if it sees a token twice.
-struct Alternating(u32);
-
-impl Constraint for Alternating {
-    fn mask(&mut self, logits: &mut [f32]) -> Result<(), Error> {
-        logits.iter_mut().skip(self.0 as usize % 3).step_by(3).for_each(|logit| *logit = f32::NEG_INFINITY);
-        Ok(())
-    }
-
-    fn accept(&mut self, token: u32) -> Result<(), Error> {
-        assert_ne!(std::mem::replace(&mut self.0, token) % 3, token % 3);
-        Ok(())
-    }
-}
 
 /// Prompts often begin alike, so that pages are shared.
 fn varied(seed: u64) -> Request {

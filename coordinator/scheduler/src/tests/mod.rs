@@ -9,7 +9,7 @@ mod speculation;
 mod toy;
 
 use rig::{Rig, settings};
-use terrace_engine::{Output, Request, Sampling};
+use terrace_engine::{Constraint, Error, Output, Request, Sampling};
 
 use crate::{RequestId, Settings};
 
@@ -32,10 +32,35 @@ fn sampled(seed: u64, prompt_tokens: usize, max_tokens: usize) -> Request {
     Request { sampling, logprobs: Some(2), ..greedy(seed, prompt_tokens, max_tokens) }
 }
 
-/// Only the coordinator can draw its tokens.
 fn penalized(seed: u64, prompt_tokens: usize, max_tokens: usize) -> Request {
     let request = sampled(seed, prompt_tokens, max_tokens);
-    Request { sampling: Sampling { presence_penalty: 0.1, ..request.sampling }, ..request }
+    let sampling = Sampling {
+        repetition_penalty: 1.05,
+        frequency_penalty: 0.1,
+        logit_bias: vec![(3, 1.0)],
+        ..request.sampling
+    };
+    Request { sampling, ..request }
+}
+
+/// Allows the ids that are not the last one's, modulo 3. It goes astray if it sees a token twice.
+struct Alternating(u32);
+
+impl Constraint for Alternating {
+    fn mask(&mut self, logits: &mut [f32]) -> Result<(), Error> {
+        logits.iter_mut().skip(self.0 as usize % 3).step_by(3).for_each(|logit| *logit = f32::NEG_INFINITY);
+        Ok(())
+    }
+
+    fn accept(&mut self, token: u32) -> Result<(), Error> {
+        assert_ne!(std::mem::replace(&mut self.0, token) % 3, token % 3);
+        Ok(())
+    }
+}
+
+/// Only the coordinator can draw its tokens.
+fn constrained(seed: u64, prompt_tokens: usize, max_tokens: usize) -> Request {
+    Request { constraint: Some(Box::new(Alternating(0))), ..penalized(seed, prompt_tokens, max_tokens) }
 }
 
 impl Rig {

@@ -315,7 +315,9 @@ impl Rig {
             }
         }
         if !aborted {
-            draw_window(&window.spans, &mut chosen, |row| Row::new(&logits[row * VOCAB..][..VOCAB]));
+            draw_window(&window.spans, &stage.tokens, &mut chosen, |row| {
+                Row::new(&logits[row * VOCAB..][..VOCAB])
+            });
         }
         let draft_tokens: Vec<_> =
             contexts.iter().zip(&chosen).map(|(seen, &token)| toy::guess(seen, token)).collect();

@@ -1,13 +1,13 @@
 //! Drafts, windows queued ahead, and pipelining.
 
-use terrace_engine::{Request, Sampling};
+use terrace_engine::Request;
 
-use super::{Rig, copying, greedy, penalized, recurrent, sampled, settings};
+use super::{Rig, constrained, copying, greedy, penalized, recurrent, sampled, settings};
 use crate::{Settings, WindowRecord};
 
 #[test]
 fn drafts_change_the_number_of_windows_and_nothing_else() {
-    for request in [greedy, sampled, penalized] {
+    for request in [greedy, sampled, penalized, constrained] {
         let totals = [1, 2, 4, 8].map(|spec_tokens| {
             let mut rig = Rig::new(Settings { spec_tokens, spec_min_p: 0.0, ..settings(1) }, 1);
             rig.serve(|| [copying(request(1, 0, 200))]);
@@ -43,16 +43,16 @@ fn a_verdict_is_awaited_only_by_an_idle_card_with_cores_to_spare() {
         rig.windows.iter().filter(|window| window.is_awaited).count()
     };
     // All but the prompt's window and the one after it.
-    assert_eq!(awaited(true, false, penalized), 48);
+    assert_eq!(awaited(true, false, constrained), 48);
     assert_eq!(
-        [awaited(true, false, sampled), awaited(true, true, penalized), awaited(false, false, penalized)],
+        [awaited(true, false, sampled), awaited(true, true, constrained), awaited(false, false, constrained)],
         [0; 3]
     );
 }
 
 #[test]
-fn windows_are_queued_ahead_unless_there_is_a_draft_or_a_penalty() {
-    let followers = |spec_tokens, requests: &dyn Fn() -> [Request; 2]| {
+fn windows_are_queued_ahead_unless_there_is_a_draft_or_a_grammar() {
+    let followers = |spec_tokens, requests: fn() -> [Request; 2]| {
         let mut rig = Rig::new(Settings { spec_tokens, ..settings(1) }, 1);
         rig.serve(requests);
         assert_eq!(rig.status().windows.pipelined, 0);
@@ -60,30 +60,31 @@ fn windows_are_queued_ahead_unless_there_is_a_draft_or_a_penalty() {
         (follows.count(), rig.status().windows.accepted)
     };
     assert_eq!(
-        followers(1, &|| [greedy(1, 5, 50), Request { logprobs: Some(1), ..greedy(2, 5, 50) }]),
+        followers(1, || [greedy(1, 5, 50), Request { logprobs: Some(1), ..greedy(2, 5, 50) }]),
         (98, 0)
     );
-    assert_eq!(followers(1, &|| [sampled(1, 5, 50), greedy(2, 5, 50)]), (98, 0));
-    let biased = || Sampling { logit_bias: vec![(3, 2.0)], ..Sampling::default() };
-    assert_eq!(
-        followers(1, &|| [Request { sampling: biased(), ..greedy(1, 5, 50) }, greedy(2, 5, 50)]),
-        (98, 0)
-    );
-    assert_eq!(followers(1, &|| [penalized(1, 5, 50), greedy(2, 5, 40)]), (0, 0));
+    assert_eq!(followers(1, || [sampled(1, 5, 50), greedy(2, 5, 50)]), (98, 0));
+
+    assert_eq!(followers(1, || [penalized(1, 5, 50), greedy(2, 5, 50)]), (98, 0));
+    assert_eq!(followers(1, || [constrained(1, 5, 50), greedy(2, 5, 40)]), (0, 0));
     // The window that scores a prompt is not followed.
     assert_eq!(
-        followers(1, &|| [Request { prompt_logprobs: true, ..sampled(1, 3, 50) }, greedy(2, 5, 0)]),
+        followers(1, || [Request { prompt_logprobs: true, ..sampled(1, 3, 50) }, greedy(2, 5, 0)]),
         (48, 0)
     );
-    let (follows, accepted) = followers(8, &|| [copying(greedy(1, 0, 200)), greedy(2, 5, 0)]);
+    let (follows, accepted) = followers(8, || [copying(greedy(1, 0, 200)), greedy(2, 5, 0)]);
     assert!(follows > 0 && accepted > follows as u64, "{follows} {accepted}");
 }
 
 #[test]
 fn guesses_right_and_wrong_leave_the_answer_alone() {
-    for (stages, spec_tokens, request) in
-        [(2, 1, greedy as fn(_, _, _) -> _), (2, 4, sampled), (2, 4, penalized), (3, 4, greedy)]
-    {
+    for (stages, spec_tokens, request) in [
+        (2, 1, greedy as fn(_, _, _) -> _),
+        (2, 4, sampled),
+        (2, 4, penalized),
+        (2, 4, constrained),
+        (3, 4, greedy),
+    ] {
         let [honest, spoiled, always_spoiled] = [0, 2, 1].map(|wrong_guess_every| {
             let settings =
                 Settings { spec_tokens, wrong_guess_every, pipeline_theta: 0.0, ..settings(stages) };

@@ -55,6 +55,7 @@ pub fn answer(request: Request, context_tokens: usize) -> Vec<Output> {
         let logits = logits(&tokens);
         let id = sampler.sample(&logits, position, scratch).unwrap();
         tokens.push(id);
+        sampler.accept(id).unwrap();
         outputs.push(Output::Token { id, logprobs: request.logprobs.map(|n| logprobs(&logits, id, n)) });
         if request.stop_tokens.contains(&id) {
             reason = Finish::Stop;
