@@ -1,10 +1,8 @@
 //! What a stage's runner is given for a window, and what it gives back.
 
-use std::sync::atomic::AtomicU32;
 use std::time::Duration;
 
 use terrace_proto::worker::Report;
-use terrace_proto::{Board, Place, WorkerId};
 pub use terrace_simd::Run;
 
 use super::Address;
@@ -19,14 +17,6 @@ pub struct Entry {
     pub round: u32,
     /// If not 0, `now` is a `Place::Slot` in the staging area, filled by this batch. It counts as a miss.
     pub batch: u32,
-}
-
-impl Entry {
-    /// The word that tells when `next` has landed, for an expert of `layer` in `stage`'s table.
-    pub fn landing<'a>(&self, board: &'a Board, stage: usize, layer: usize) -> &'a AtomicU32 {
-        let on_peer = matches!(Place::from_word(self.next), Place::Peer(_));
-        &board.landed(if on_peer { WorkerId::Peer } else { WorkerId::Stage(stage) })[layer]
-    }
 }
 
 /// How long a router waits for a copy before it makes the expert a miss.

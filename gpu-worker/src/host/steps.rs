@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering;
 
 use anyhow::Result;
 use terrace_proto::worker::Report;
-use terrace_proto::{Backoff, Board, Helper, NO_TOKEN, PAGE_TOKENS, WorkerId, now_ns};
+use terrace_proto::{Backoff, Board, Helper, NO_TOKEN, PAGE_TOKENS, Place, WorkerId, now_ns};
 use terrace_scalar::{ExpertLayout, Formats};
 use terrace_simd::{self as simd, ExpertJob, Residual, Weights};
 
@@ -119,7 +119,9 @@ struct Landings<'a> {
 
 impl Landings<'_> {
     fn has_landed(&mut self, entry: Entry) -> bool {
-        let word = entry.landing(self.board, self.stage, self.layer);
+        let on_peer = matches!(Place::from_word(entry.next), Place::Peer(_));
+        let word = &self.board.landed(if on_peer { WorkerId::Peer } else { WorkerId::Stage(self.stage) })
+            [self.layer];
         // Pairs with the Release of the queue's signal.
         let has_landed = || word.load(Ordering::Acquire) >= entry.round;
         if self.pass.wait_for_copies && !has_landed() {

@@ -1,7 +1,5 @@
 //! A window's main pass and draft pass: what the runner is given, and what is kept of its outcome.
 
-use std::sync::atomic::Ordering;
-
 use anyhow::{Context, Result};
 use terrace_proto::worker::{Finished, Report, Window};
 use terrace_proto::{Board, Helper, LOGIT_BLOCK, WorkerId, now_ns};
@@ -11,7 +9,7 @@ use super::Stage;
 use super::input::{Input, embed};
 use super::outbox::Outbox;
 use super::streaming::{Sources, Stream};
-use crate::device::{Bases, Entry, Forward, Kind, Outcome, Pass};
+use crate::device::{Bases, Forward, Kind, Outcome, Pass};
 
 /// A window on its way through its passes.
 pub struct Work<'a> {
@@ -64,11 +62,6 @@ impl Stage {
                 unsafe { std::slice::from_raw_parts(self.board.residual(previous, window.id), values) }
             }
         };
-        let has_landed = |expert: usize, entry: Entry| {
-            // Pairs with the store that follows the layer's copies.
-            entry.landing(&self.board, self.index, expert / spec.experts).load(Ordering::Acquire)
-                >= entry.round
-        };
         let pass = Pass {
             window: window.id,
             kind,
@@ -76,7 +69,7 @@ impl Stage {
             residual,
             side: &self.side,
             outputs: if part.head.is_some() && kind != Kind::Trail { &input.outputs } else { &[] },
-            table: &self.table.take_changes(stream.as_ref().map_or(&[], Stream::entries), has_landed),
+            table: &self.table.take_changes(stream.as_ref().map_or(&[], Stream::entries)),
             bases: Bases { pullable_bytes: store.registered_bytes()?, ..self.bases },
             streams,
             cpu_is_awake,

@@ -51,20 +51,10 @@ impl Table {
         Ok(())
     }
 
-    /// What the device must change for a pass in which `borrowed` entries stand in for the true ones. A copy that
-    /// `has_landed` already is settled here, since a card would have to ask across the link.
-    pub fn take_changes(
-        &mut self,
-        borrowed: &[(u32, Entry)],
-        has_landed: impl Fn(usize, Entry) -> bool,
-    ) -> Vec<(u32, Entry)> {
+    /// What the device must change for a pass in which `borrowed` entries stand in for the true ones.
+    pub fn take_changes(&mut self, borrowed: &[(u32, Entry)]) -> Vec<(u32, Entry)> {
         let stale = std::mem::replace(&mut self.stale, borrowed.iter().map(|&(expert, _)| expert).collect());
-        let changes = stale.into_iter().map(|expert| match self.entry(expert as usize) {
-            entry if entry.round != 0 && has_landed(expert as usize, entry) => {
-                (expert, Entry { now: entry.next, ..Entry::default() })
-            }
-            entry => (expert, entry),
-        });
+        let changes = stale.into_iter().map(|expert| (expert, self.entry(expert as usize)));
         changes.chain(borrowed.iter().copied()).collect::<BTreeMap<_, _>>().into_iter().collect()
     }
 }
@@ -84,25 +74,14 @@ mod tests {
             .apply(&[change(5, Place::Ram(0)), change(6, Place::Ram(1024)), change(5, Place::Slot(0))])
             .unwrap();
         let sent: Vec<_> = table
-            .take_changes(&[], |_, _| true)
+            .take_changes(&[])
             .iter()
             .map(|(expert, entry)| (*expert, Place::from_word(entry.now)))
             .collect();
         assert_eq!(sent, [(5, Place::Slot(0)), (6, Place::Ram(1024))]);
         assert_eq!(table.off_card(), (2, 1));
-        assert_eq!(table.take_changes(&[], |_, _| true), []);
+        assert_eq!(table.take_changes(&[]), []);
         assert!(table.apply(&[change(8, Place::File)]).is_err());
-    }
-
-    #[test]
-    fn a_copy_that_has_landed_is_settled() {
-        let (now, next) = (Place::Ram(0).word(), Place::Slot(1024).word());
-        let mut table = Table::new(0..2);
-        table.apply(&[0, 1].map(|expert| TableEntry { expert, now, next, round: 3 + expert })).unwrap();
-        assert_eq!(
-            table.take_changes(&[], |_, entry| entry.round <= 3),
-            [(0, Entry { now: next, ..Entry::default() }), (1, Entry { now, next, round: 4, batch: 0 })]
-        );
     }
 
     #[test]
@@ -110,9 +89,9 @@ mod tests {
         let mut table = Table::new(0..2);
         table.apply(&[change(1, Place::Ram(2048))]).unwrap();
         let borrowed = [(1, Entry { now: Place::Slot(0).word(), batch: 1, ..Entry::default() })];
-        assert_eq!(table.take_changes(&borrowed, |_, _| true), borrowed);
+        assert_eq!(table.take_changes(&borrowed), borrowed);
         assert_eq!(
-            table.take_changes(&[], |_, _| true),
+            table.take_changes(&[]),
             [(1, Entry { now: Place::Ram(2048).word(), ..Entry::default() })]
         );
     }
