@@ -30,9 +30,8 @@ pub fn logprobs(logits: &[f32], chosen: u32, alternatives: usize) -> (f32, Vec<(
 pub fn draw(draw: &Draw, mut row: Row<'_>, position: usize) -> Option<u32> {
     let Draw { temperature, top_k, top_p, min_p, seed, ref biases, ref penalties } = *draw;
     if let Some(penalties) = penalties {
-        row.change(
-            penalties.seen.iter().map(|seen| (seen.token, |score| penalize(penalties, score, seen.uses))),
-        );
+        let seen = penalties.seen.iter();
+        row.change(seen.map(|seen| (seen.token, |score| penalize(penalties, score, seen.uses))));
     }
     row.change(biases.iter().map(|bias| (bias.token, |score| score + bias.amount)));
     let cuts = !draw.is_greedy() && (1..row.len()).contains(&(top_k as usize));
@@ -68,11 +67,9 @@ pub fn draw_window<'a>(
             if tokens[index] == NO_TOKEN {
                 break;
             }
-            settings
-                .penalties
-                .iter_mut()
-                .zip(uncounted)
-                .for_each(|(penalties, token)| count(penalties, token));
+            if let (Some(penalties), Some(token)) = (&mut settings.penalties, uncounted) {
+                count(penalties, token);
+            }
             tokens[index] = draw(&settings, row(index), span.position as usize + next).unwrap_or(NO_TOKEN);
             uncounted = Some(tokens[index]);
             if span.tokens.get(next) != uncounted.as_ref() {
