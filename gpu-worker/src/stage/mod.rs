@@ -11,7 +11,6 @@ mod table;
 mod trunk;
 mod windows;
 
-use std::ops::Range;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
@@ -24,17 +23,15 @@ pub use self::parking::Parking;
 use self::placer::Capacity;
 use self::streaming::Staging;
 use self::table::Table;
-use self::trunk::{Sizes, Trunk};
+use self::trunk::{Trunk, TrunkPlan};
 use crate::device::{Address, Bases, Device, Kind, Setup, StageRunner};
 use crate::store::Store;
 use crate::uploader::Uploader;
 
 /// What a stage will allocate, apart from its runner's scratch memory.
 pub struct StageNeeds {
-    layers: Range<usize>,
-    capacity: Capacity,
+    trunk: TrunkPlan,
     staging: Staging,
-    trunk: Sizes,
 }
 
 impl StageNeeds {
@@ -46,12 +43,8 @@ impl StageNeeds {
             index_page_bytes: setup.index_page_bytes(),
             state_slots: request.state_slots as usize,
         };
-        Self {
-            capacity,
-            trunk: Trunk::sizes(spec, layers.clone(), capacity),
-            staging: Staging::new(&spec.layers[layers.clone()], setup.board.geometry()),
-            layers,
-        }
+        let staging = Staging::new(&spec.layers[layers.clone()], setup.board.geometry());
+        Self { trunk: TrunkPlan::new(spec, layers, capacity), staging }
     }
 
     pub fn largest_upload_bytes(&self) -> usize {
@@ -90,10 +83,10 @@ impl Stage {
         setup: &Setup,
         needs: &StageNeeds,
     ) -> Result<Self> {
-        let (StageNeeds { layers, capacity, staging, .. }, experts) = (needs, model.spec().experts);
+        let (StageNeeds { trunk: plan, staging }, experts) = (needs, model.spec().experts);
         // Compiling or loading the kernels takes about as long as uploading.
         let (runner, trunk) = std::thread::scope(|scope| {
-            let trunk = scope.spawn(|| Trunk::load(device, uploader, model, layers.clone(), *capacity));
+            let trunk = scope.spawn(|| Trunk::load(device, uploader, model, plan));
             (device.stage(setup), trunk.join().expect("a panic ends the process"))
         });
         Ok(Self {
@@ -103,12 +96,12 @@ impl Stage {
             polls: !setup.shares_hardware,
             limits: Limits {
                 geometry: *setup.board.geometry(),
-                capacity: *capacity,
+                capacity: plan.capacity,
                 context_tokens: setup.context_tokens,
             },
             trunk: trunk?,
             runner: runner?,
-            table: Table::new(layers.start * experts..layers.end * experts),
+            table: Table::new(plan.layers.start * experts..plan.layers.end * experts),
             staging: *staging,
             store: None,
             bases: Bases { staging: device.allocate(staging.bytes())?, ..Bases::default() },

@@ -1,27 +1,24 @@
 //! Holds a window's report back until the device is at work on the next, which would otherwise wait for it.
 
-use std::ops::Range;
-
 use terrace_proto::Events;
 use terrace_proto::worker::{Finished, event};
 
 pub struct Outbox {
     events: Events,
     held: Option<Finished>,
-    /// For the held report, or else the running window: tokens routed to each of a run of experts.
+    /// For the held report, or else the running window: tokens routed to each expert from the first on.
     uses: Vec<u32>,
     first_expert: usize,
 }
 
 impl Outbox {
-    pub fn new(events: Events) -> Self {
-        Self { events, held: None, uses: Vec::new(), first_expert: 0 }
+    pub fn new(events: Events, first_expert: usize) -> Self {
+        Self { events, held: None, uses: Vec::new(), first_expert }
     }
 
-    /// Takes a pass's counts for `experts`, which follow those of the window's last pass. The outbox has been flushed.
-    pub fn add_uses(&mut self, all: &[u32], experts: Range<usize>) {
-        self.first_expert = experts.start - self.uses.len();
-        self.uses.extend_from_slice(&all[experts]);
+    /// Takes the counts of a pass's experts, which follow those of the window's last pass. The outbox has been flushed.
+    pub fn add_uses(&mut self, uses: &[u32]) {
+        self.uses.extend_from_slice(uses);
     }
 
     /// The outbox has been flushed.

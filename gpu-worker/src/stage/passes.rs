@@ -92,7 +92,8 @@ impl Stage {
             }
             Kind::Trail => return Ok(()),
         }
-        outbox.add_uses(outcome.uses, part.layers().start * spec.experts..part.layers().end * spec.experts);
+        let layers = part.layers();
+        outbox.add_uses(&outcome.uses[layers.start * spec.experts..layers.end * spec.experts]);
         Ok(())
     }
 }

@@ -20,7 +20,10 @@ pub struct Trunk {
     pub arrays: [Arrays; 2],
 }
 
-pub struct Sizes {
+/// A trunk's contents, and their sizes from a dry run. The host looks embeddings up, so they do not count.
+pub struct TrunkPlan {
+    pub layers: Range<usize>,
+    pub capacity: Capacity,
     pub weight_bytes: usize,
     /// Of the pages and states.
     pub cache_bytes: usize,
@@ -67,29 +70,27 @@ pub struct Head {
     pub divisor: f32,
 }
 
-impl Trunk {
-    /// The host looks embeddings up, so they do not count.
-    pub fn sizes(spec: &Spec, layers: Range<usize>, capacity: Capacity) -> Sizes {
+impl TrunkPlan {
+    pub fn new(spec: &Spec, layers: Range<usize>, capacity: Capacity) -> Self {
         let mut placer = Placer::new(spec, capacity, [0; 2]);
-        placer.trunk(layers);
+        placer.trunk(layers.clone());
         let [weight_bytes, cache_bytes] = placer.ends().map(|end| end as usize);
-        Sizes { weight_bytes, cache_bytes, largest_upload_bytes: placer.largest_upload_bytes() }
-    }
-
-    pub fn load(
-        device: &dyn Device,
-        uploader: &Uploader,
-        model: &Model,
-        layers: Range<usize>,
-        capacity: Capacity,
-    ) -> Result<Self> {
-        let Sizes { weight_bytes, cache_bytes, .. } = Self::sizes(model.spec(), layers.clone(), capacity);
-        let mut placer = Placer::new(
-            model.spec(),
+        Self {
+            layers,
             capacity,
-            [device.allocate(weight_bytes)?, device.allocate(cache_bytes)?],
-        );
-        let trunk = placer.trunk(layers);
+            weight_bytes,
+            cache_bytes,
+            largest_upload_bytes: placer.largest_upload_bytes(),
+        }
+    }
+}
+
+impl Trunk {
+    /// The plan is of this model.
+    pub fn load(device: &dyn Device, uploader: &Uploader, model: &Model, plan: &TrunkPlan) -> Result<Self> {
+        let starts = [device.allocate(plan.weight_bytes)?, device.allocate(plan.cache_bytes)?];
+        let mut placer = Placer::new(model.spec(), plan.capacity, starts);
+        let trunk = placer.trunk(plan.layers.clone());
         // SAFETY: the allocation is new, and a dry run of the same placements sized it.
         unsafe { placer.upload(uploader, model)? };
         Ok(trunk)

@@ -26,7 +26,8 @@ fn starts_at_once(window: &Window) -> bool {
 
 impl Stage {
     pub fn serve(mut self, windows: &Receiver<(Window, EarlierRounds)>, events: &Events) -> Result<()> {
-        let mut outbox = Outbox::new(events.clone());
+        let first_expert = self.trunk.main.layers().start * self.model.spec().experts;
+        let mut outbox = Outbox::new(events.clone(), first_expert);
         loop {
             let queued = windows.try_recv().ok();
             if !queued.as_ref().is_some_and(|(window, _)| starts_at_once(window)) {

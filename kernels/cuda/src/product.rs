@@ -175,7 +175,6 @@ impl Kernels {
         let [gate, up, down] =
             std::array::from_fn(|i| Weights::new(layout.shapes()[i], layout.offsets[i] as u64));
         let [first, second] = Product::of_experts(layout);
-
         let hidden = args.hidden.only(Formats::of([layout.down.ty]));
         let args = ExpertArgs { gate, up, down, hidden, ..args };
         [

@@ -64,7 +64,6 @@ fn windows_are_queued_ahead_unless_there_is_a_draft_or_a_grammar() {
         (98, 0)
     );
     assert_eq!(followers(1, || [sampled(1, 5, 50), greedy(2, 5, 50)]), (98, 0));
-
     assert_eq!(followers(1, || [penalized(1, 5, 50), greedy(2, 5, 50)]), (98, 0));
     assert_eq!(followers(1, || [constrained(1, 5, 50), greedy(2, 5, 40)]), (0, 0));
     // The window that scores a prompt is not followed.
