@@ -10,16 +10,15 @@ import statistics
 from pathlib import Path
 
 from serving import Server, serve
-from time_server import RUNS, TOKENS_BETWEEN_RUNS, time_run
+from time_server import time_runs
 
 PROMPT_TOKENS = 16
 
 
 def measure(server: Server, chain: list[int], new_tokens: int) -> tuple[float, dict[str, int]]:
     """The median tokens a second after a warm-up, and the windows' counts over all runs."""
-    starts = [chain[run * TOKENS_BETWEEN_RUNS :] for run in range(RUNS)]
-    speeds = [time_run(server.url, start, PROMPT_TOKENS, new_tokens)[1] for start in starts]
-    return statistics.median(speeds[1:]), server.status()["windows"]
+    _, speeds = time_runs(server.url, chain, PROMPT_TOKENS, new_tokens)
+    return statistics.median(speeds), server.status()["windows"]
 
 
 def main() -> None:

@@ -1,16 +1,18 @@
-"""`terrace serve` for the length of a benchmark."""
+"""A server, such as `terrace serve`, for the length of a benchmark."""
 
 import json
+import os
 import re
 import subprocess
 import sys
 import tempfile
 import time
 import urllib.request
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from signal import Signals
 from typing import Any
 
 
@@ -31,17 +33,32 @@ class Server(Endpoint):
 
 
 @contextmanager
-def serve(terrace: str, model: str, flags: list[str]) -> Iterator[Server]:
-    """A server that is ready, on free ports and with no expert profile."""
-    command = [terrace, "serve", "--model", model, "--listen", "0", "--grpc-listen", "0", "--expert-profile", "off"]
+def running(
+    command: list[str], url_when_ready: Callable[[Path], str | None], stop: Signals, **environment: str
+) -> Iterator[Server]:
+    """A server, once `url_when_ready` finds it so. That is given the log."""
     began = time.perf_counter()
-    with tempfile.NamedTemporaryFile() as file, subprocess.Popen(command + flags, stderr=file) as process:
+    with (
+        tempfile.NamedTemporaryFile() as file,
+        subprocess.Popen(command, env=os.environ | environment, stderr=file) as process,
+    ):
         log = Path(file.name)
         try:
-            while not (ready := re.search(r"serving .* at (http://\S+)\n", log.read_text())):
+            while not (url := url_when_ready(log)):
                 if process.poll() is not None:
                     sys.exit(log.read_text())
                 time.sleep(0.02)
-            yield Server(ready[1], process.pid, log, time.perf_counter() - began)
+            yield Server(url, process.pid, log, time.perf_counter() - began)
         finally:
-            process.terminate()
+            process.send_signal(stop)
+
+
+def serve(terrace: str, model: str, flags: list[str]) -> AbstractContextManager[Server]:
+    """A server that is ready, on free ports and with no expert profile."""
+
+    def url_when_ready(log: Path) -> str | None:
+        ready = re.search(r"serving .* at (http://\S+)\n", log.read_text())
+        return ready[1] if ready else None
+
+    command = [terrace, "serve", "--model", model, "--listen", "0", "--grpc-listen", "0", "--expert-profile", "off"]
+    return running(command + flags, url_when_ready, Signals.SIGTERM)

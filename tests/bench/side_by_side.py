@@ -26,7 +26,7 @@ from footprint import cores, idle_percent, ram_mib, vram_mib
 from rival import serve_rival
 from serving import Server, serve
 from speculation import ESSAY, STORY, decode
-from time_server import RUNS, TOKENS_BETWEEN_RUNS, complete, time_run
+from time_server import RUNS, complete, time_run, time_runs
 
 Figures = dict[str, Any]
 
@@ -84,9 +84,7 @@ def footprint(server: Server) -> Figures:
 
 
 def walk(url: str, chain: list[int], prompt_tokens: int = 2048, new_tokens: int = 512) -> Figures:
-    """As time_server.py does it."""
-    runs = [time_run(url, chain[run * TOKENS_BETWEEN_RUNS :], prompt_tokens, new_tokens) for run in range(RUNS)]
-    prefill, decoding = (statistics.median(speeds) for speeds in zip(*runs[1:], strict=True))
+    prefill, decoding = map(statistics.median, time_runs(url, chain, prompt_tokens, new_tokens))
     return {"prefill": prefill, "decode": decoding}
 
 

@@ -46,6 +46,15 @@ def time_run(url: str, chain: list[int], prompt_tokens: int, new_tokens: int) ->
     return prompt_tokens / first, (new_tokens - 1) / (last - first)
 
 
+def time_runs(
+    url: str, chain: list[int], prompt_tokens: int, new_tokens: int, runs: int = RUNS - 1
+) -> tuple[list[float], list[float]]:
+    """Each run's speed in prefill, and in decode, after a warm-up."""
+    time_run(url, chain, min(prompt_tokens, CHAIN_TOKENS), new_tokens)
+    speeds = [time_run(url, chain[(1 + run) * TOKENS_BETWEEN_RUNS :], prompt_tokens, new_tokens) for run in range(runs)]
+    return [prefill for prefill, _ in speeds], [decode for _, decode in speeds]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("url")
@@ -56,10 +65,7 @@ def main() -> None:
     arguments = parser.parse_args()
     chain = json.loads(Path(f"{arguments.model}.chain").read_text())
 
-    time_run(arguments.url, chain, min(arguments.prompt_tokens, CHAIN_TOKENS), arguments.new_tokens)
-    starts = [(1 + run) * TOKENS_BETWEEN_RUNS for run in range(arguments.runs)]
-    runs = [time_run(arguments.url, chain[start:], arguments.prompt_tokens, arguments.new_tokens) for start in starts]
-    prefill, decode = zip(*runs, strict=True)
+    prefill, decode = time_runs(arguments.url, chain, arguments.prompt_tokens, arguments.new_tokens, arguments.runs)
     print(
         f"prefill {statistics.median(prefill):.0f} tok/s, decode {statistics.median(decode):.1f} tok/s"
         f" ({min(decode):.1f}-{max(decode):.1f})"
