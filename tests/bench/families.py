@@ -1,10 +1,12 @@
-"""The shapes and tensor types of gpt-oss-20b, Gemma 4 26B-A4B and GLM-4.7-Flash, and their layers."""
+"""The shapes and tensor types of the models of other publishers than Qwen, and their layers."""
 
 from abc import ABC, abstractmethod
 
 import numpy as np
 from layers import Layers
 from made_up import MadeUpFile
+
+SIGMOID = 2
 
 
 class Family(Layers, ABC):
@@ -56,18 +58,49 @@ class Family(Layers, ABC):
             self.add_matrix(f"{prefix}ffn_{part}{suffix}", *counts, width, self.hidden, type_name=types[0])
         self.add_matrix(f"{prefix}ffn_down{suffix}", *counts, self.hidden, width, type_name=types[1])
 
+    def add_heads(self, prefix: str, kv_heads: int, head: int, biased: tuple[str, ...] = (), gain: float = 1.0) -> None:
+        """Adds attention's four matrices, of which the parts in `biased` have a bias, and Q and the output a gain."""
+        hidden, queries, keys = self.hidden, self.heads * head, kv_heads * head
+        shapes = {"q": (queries, hidden), "k": (keys, hidden), "v": (keys, hidden), "output": (hidden, queries)}
+        for part, (rows, columns) in shapes.items():
+            self.add_matrix(f"{prefix}attn_{part}", rows, columns, gain=gain if part in ("q", "output") else 1.0)
+            if part in biased:
+                self.add_floats(f"{prefix}attn_{part}.bias", 0.0, 0.2, rows)
+
+    def add_head_keys(self, kv_heads: int, head: int) -> None:
+        sizes = {"head_count_kv": kv_heads, "key_length": head, "value_length": head}
+        self.add_keys({f"attention.{key}": size for key, size in sizes.items()})
+
+    def add_sigmoid_keys(self, dense_layers: int, dense_width: int, shared: int, scale: float = 1.0) -> None:
+        self.add_keys(
+            {
+                "feed_forward_length": dense_width,
+                "leading_dense_block_count": dense_layers,
+                "expert_shared_count": shared,
+                "expert_gating_func": SIGMOID,
+                "expert_weights_norm": True,
+                "expert_weights_scale": scale,
+            }
+        )
+
+    def add_sigmoid_experts(self, prefix: str, down_type: str, shared: int, has_bias: bool = True) -> None:
+        self.add_router(prefix, self.experts, self.hidden)
+        if has_bias:
+            self.add_floats(prefix + "exp_probs_b.bias", 0.0, 0.05 * self.lively, self.experts)
+        self.add_mlp(prefix, "_exps", self.experts, width=self.ffn, types=("Q4_K", down_type))
+        if shared:
+            self.add_mlp(prefix, "_shexp", width=shared * self.ffn)
+
 
 class GptOss(Family):
     architecture, hidden, vocab, layers, heads, experts, used, ffn = "gpt-oss", 2880, 201088, 24, 64, 32, 4, 2880
     KV_HEADS, HEAD = 8, 64
 
     def add_own_metadata(self) -> None:
+        self.add_head_keys(self.KV_HEADS, self.HEAD)
         self.add_keys(
             {
                 "feed_forward_length": self.ffn,
-                "attention.head_count_kv": self.KV_HEADS,
-                "attention.key_length": self.HEAD,
-                "attention.value_length": self.HEAD,
                 "attention.sliding_window": 128,
                 "rope.freq_base": 150000.0,
                 "rope.scaling.type": "yarn",
@@ -77,13 +110,10 @@ class GptOss(Family):
         )
 
     def add_layer(self, prefix: str, layer: int) -> None:
-        hidden, queries, keys = self.hidden, self.heads * self.HEAD, self.KV_HEADS * self.HEAD
+        hidden = self.hidden
         self.add_norm(prefix + "attn_norm", hidden)
         self.add_norm(prefix + "post_attention_norm", hidden)
-        shapes = {"q": (queries, hidden), "k": (keys, hidden), "v": (keys, hidden), "output": (hidden, queries)}
-        for part, (rows, columns) in shapes.items():
-            self.add_matrix(f"{prefix}attn_{part}", rows, columns)
-            self.add_floats(f"{prefix}attn_{part}.bias", 0.0, 0.2, rows)
+        self.add_heads(prefix, self.KV_HEADS, self.HEAD, biased=("q", "k", "v", "output"))
         self.add_floats(prefix + "attn_sinks.weight", 2.0, 2.0, self.heads)
         self.add_router(prefix, self.experts, hidden)
         self.add_floats(prefix + "ffn_gate_inp.bias", 0.0, 0.2 * self.lively, self.experts)
@@ -149,14 +179,9 @@ class GlmFlash(Family):
     DENSE, QUERY_LATENT, LATENT, ROTARY, HEAD = 10240, 768, 512, 64, 256
 
     def add_own_metadata(self) -> None:
+        self.add_sigmoid_keys(1, self.DENSE, shared=1, scale=1.8)
         self.add_keys(
             {
-                "feed_forward_length": self.DENSE,
-                "leading_dense_block_count": 1,
-                "expert_shared_count": 1,
-                "expert_gating_func": 2,
-                "expert_weights_norm": True,
-                "expert_weights_scale": 1.8,
                 "attention.head_count_kv": 1,
                 "attention.q_lora_rank": self.QUERY_LATENT,
                 "attention.kv_lora_rank": self.LATENT,
@@ -182,11 +207,81 @@ class GlmFlash(Family):
         self.add_matrix(prefix + "attn_output", hidden, heads * self.HEAD, gain=2.0)
         if layer == 0:
             self.add_mlp(prefix, "", width=self.DENSE)
-            return
-        self.add_router(prefix, self.experts, hidden)
-        self.add_floats(prefix + "exp_probs_b.bias", 0.0, 0.05 * self.lively, self.experts)
-        self.add_mlp(prefix, "_exps", self.experts, width=self.ffn, types=("Q4_K", ("Q4_K", "Q6_K")[layer % 2]))
-        self.add_mlp(prefix, "_shexp", width=self.ffn)
+        else:
+            self.add_sigmoid_experts(prefix, ("Q4_K", "Q6_K")[layer % 2], shared=1)
 
 
-FAMILIES: dict[str, type[Family]] = {"gpt-oss-20b": GptOss, "gemma4": Gemma4, "glm-4.7-flash": GlmFlash}
+class GlmAir(Family):
+    architecture, hidden, vocab, layers, heads, experts, used, ffn = "glm4moe", 4096, 151680, 46, 96, 128, 8, 1408
+    DENSE, KV_HEADS, HEAD = 10944, 8, 128
+
+    def add_own_metadata(self) -> None:
+        self.add_head_keys(self.KV_HEADS, self.HEAD)
+        self.add_sigmoid_keys(1, self.DENSE, shared=1)
+        self.add_keys({"rope.dimension_count": self.HEAD // 2, "rope.freq_base": 1e6})
+
+    def add_layer(self, prefix: str, layer: int) -> None:
+        for name in ("attn_norm", "post_attention_norm"):
+            self.add_norm(prefix + name, self.hidden)
+        self.add_heads(prefix, self.KV_HEADS, self.HEAD, biased=("q", "k", "v"), gain=2.0)
+        if layer == 0:
+            self.add_mlp(prefix, "", width=self.DENSE)
+        else:
+            self.add_sigmoid_experts(prefix, "Q5_0", shared=1)
+
+
+class MiniMax(Family):
+    architecture, hidden, vocab, layers, heads, experts, used, ffn = "minimax-m2", 3072, 200064, 62, 48, 256, 8, 1536
+    KV_HEADS, HEAD = 8, 128
+
+    def add_own_metadata(self) -> None:
+        self.add_head_keys(self.KV_HEADS, self.HEAD)
+        self.add_keys({"feed_forward_length": self.ffn, "expert_gating_func": SIGMOID})
+        self.add_keys({"rope.dimension_count": self.HEAD // 2, "rope.freq_base": 5e6})
+
+    def add_layer(self, prefix: str, layer: int) -> None:
+        for name in ("attn_norm", "ffn_norm"):
+            self.add_norm(prefix + name, self.hidden)
+        self.add_heads(prefix, self.KV_HEADS, self.HEAD, gain=2.0)
+        self.add_norm(prefix + "attn_q_norm", self.heads * self.HEAD, 1.0 + self.lively)
+        self.add_norm(prefix + "attn_k_norm", self.KV_HEADS * self.HEAD)
+        self.add_sigmoid_experts(prefix, ("Q4_K", "Q6_K")[layer % 2], shared=0)
+
+
+class Flint(Family):
+    architecture, hidden, vocab, layers, heads, experts, used, ffn = "flint", 2048, 151680, 49, 32, 256, 6, 512
+    DENSE, KV_HEADS, HEAD, SHARED = 6144, 4, 128, 2
+
+    @property
+    def dense_layers(self) -> int:
+        return 1 if self.lively else 2
+
+    def add_own_metadata(self) -> None:
+        slides = [layer % 4 != 0 for layer in range(self.layers)]
+        self.add_head_keys(self.KV_HEADS, self.HEAD)
+        self.add_sigmoid_keys(self.dense_layers, self.DENSE, self.SHARED)
+        self.add_keys({"attention.sliding_window_pattern": slides, "attention.rope_pattern": slides}, "BOOL")
+        self.add_keys({"attention.sliding_window": 513, "rope.freq_base": 1e4})
+        self.add_keys({"expert_shared_feed_forward_length": self.SHARED * self.ffn})
+
+    def add_layer(self, prefix: str, layer: int) -> None:
+        for name in ("attn_norm", "ffn_norm"):
+            self.add_norm(prefix + name, self.hidden)
+        self.add_heads(prefix, self.KV_HEADS, self.HEAD, gain=2.0)
+        self.add_norm(prefix + "attn_q_norm", self.HEAD, 1.0 + self.lively)
+        self.add_norm(prefix + "attn_k_norm", self.HEAD)
+        self.add_floats(prefix + "attn_sinks.weight", 2.0, 2.0, self.heads)
+        if layer < self.dense_layers:
+            self.add_mlp(prefix, "", width=self.DENSE)
+        else:
+            self.add_sigmoid_experts(prefix, "Q6_K", self.SHARED, has_bias=False)
+
+
+FAMILIES: dict[str, type[Family]] = {
+    "gpt-oss-20b": GptOss,
+    "gemma4": Gemma4,
+    "glm-4.7-flash": GlmFlash,
+    "glm-4.5-air": GlmAir,
+    "minimax-m2": MiniMax,
+    "flint": Flint,
+}

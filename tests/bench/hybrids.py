@@ -1,4 +1,4 @@
-"""The shapes and tensor types of Qwen3.6-35B-A3B and Qwen3.8-Flash-Next, and their layers with made-up weights."""
+"""The shapes and tensor types of Qwen's models with DeltaNet, and their layers with made-up weights."""
 
 from dataclasses import dataclass
 
@@ -26,6 +26,7 @@ class Shape:
     # Layers take these by turns.
     gate_types: tuple[str, ...]
     down_types: tuple[str, ...]
+    indexer_head: int = 128
     indexer_tokens: int = 2048
     # The n-gram table's rows for each head. The real table has 20 million.
     ngram_rows: int = 1_000_000
@@ -40,6 +41,8 @@ FLASH_DOWNS = ("Q2_0", "IQ4_NL", "Q2_0", "IQ4_NL", "Q2_0")
 SHAPES = {
     "qwen3.6": Shape("qwen35moe", 40, 2048, 16, 32, 256, 8, 512, "Q8_0", ("Q4_K",), ("Q5_K",)),
     "flash-next": Shape("qwen4exp", 48, 2560, 24, 48, 512, 10, 640, "Q6_K", FLASH_GATES, FLASH_DOWNS),
+    "qwen4-35b": Shape("qwen4exp", 40, 2048, 16, 32, 256, 8, 512, "Q8_0", ("Q4_K",), ("Q5_K",), indexer_head=256),
+    "qwen3-next": Shape("qwen3next", 48, 2048, 16, 32, 512, 10, 512, "Q8_0", ("Q4_K",), ("Q6_K", "Q4_K")),
 }
 
 
@@ -72,7 +75,6 @@ class Hybrid(Layers):
                 "attention.layer_norm_rms_epsilon": 1e-6,
                 "rope.freq_base": 1e7,
                 "rope.dimension_count": ROTARY,
-                "rope.dimension_sections": [11, 11, 10, 0],
                 "ssm.conv_kernel": TAPS,
                 "ssm.state_size": SMALL_HEAD,
                 "ssm.group_count": KEY_HEADS,
@@ -80,13 +82,15 @@ class Hybrid(Layers):
                 "ssm.inner_size": shape.value_heads * SMALL_HEAD,
             }
         )
+        if shape.architecture != "qwen3next":
+            self.add_keys({"rope.dimension_sections": [11, 11, 10, 0]})
         if shape.has_branches:
             self.add_keys(
                 {
                     "hyper_connection.count": BRANCHES,
                     "hyper_connection.low_rank": RANK,
                     "attention.indexer.head_count": INDEXER_HEADS,
-                    "attention.indexer.key_length": SMALL_HEAD,
+                    "attention.indexer.key_length": shape.indexer_head,
                     "attention.indexer.top_k": shape.indexer_tokens,
                     "attention.compress_ratios": [BLOCK_TOKENS * (not self.is_recurrent(n)) for n in range(blocks)],
                 }
@@ -117,6 +121,8 @@ class Hybrid(Layers):
         # As llama.cpp's converter writes each architecture.
         if self.shape.has_branches:
             inputs = {"attn_qkv_gate": channels + values, "ssm_beta_alpha": 2 * heads}
+        elif self.shape.architecture == "qwen3next":
+            inputs = {"attn_qkv": channels, "attn_gate": values, "ssm_ba": 2 * heads}
         else:
             inputs = {"attn_qkv": channels, "attn_gate": values, "ssm_beta": heads, "ssm_alpha": heads}
         for name, rows in inputs.items():
@@ -137,9 +143,9 @@ class Hybrid(Layers):
         self.add_norm(prefix + "attn_k_norm", HEAD)
         self.add_matrix(prefix + "attn_output", hidden, heads * HEAD, gain=2.0)
         if self.shape.has_branches:
-            for part, rows in (("q", INDEXER_HEADS * SMALL_HEAD), ("k", SMALL_HEAD)):
-                self.add_matrix(f"{prefix}indexer.{part}_proj", rows, hidden)
-                self.add_norm(f"{prefix}indexer.{part}_norm", SMALL_HEAD)
+            for part, count in (("q", INDEXER_HEADS), ("k", 1)):
+                self.add_matrix(f"{prefix}indexer.{part}_proj", count * self.shape.indexer_head, hidden)
+                self.add_norm(f"{prefix}indexer.{part}_norm", self.shape.indexer_head)
 
     def add_experts(self, prefix: str, layer: int) -> None:
         shape, hidden, ffn = self.shape, self.shape.hidden, self.shape.ffn

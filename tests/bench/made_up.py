@@ -4,6 +4,7 @@ import math
 import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ import numpy as np
 # Other types have one scale, at offset 0.
 SCALES = {"Q4_K": (0, [1.0, 7.5]), "Q5_K": (0, [1.0, 15.5]), "Q6_K": (208, [1.0])}
 POOL_BYTES = 8 << 20
-WRITERS = 8
+WRITERS, ROWS_AT_ONCE = 12, 1024
 
 # Gives a tensor's bytes, piece by piece.
 Source = Callable[[], Iterator[np.ndarray]]
@@ -50,12 +51,31 @@ class MadeUpFile:
         self.data_bytes = 0
 
     def add(self, name: str, type_name: str, shape: tuple[int, ...], source: Source) -> None:
-        kind = self.gguf.GGMLQuantizationType[type_name]
+        self.tensors.append((self.announce(name, type_name, shape), source))
+
+    def announce(self, name: str, type_name: str, shape: tuple[int, ...]) -> int:
+        """Returns the tensor's offset in the data."""
+        kind, offset = self.gguf.GGMLQuantizationType[type_name], self.data_bytes
         block_values, block_bytes = self.gguf.GGML_QUANT_SIZES[kind]
         size = math.prod(shape) // block_values * block_bytes
         self.header.add_tensor_info(name, shape, np.dtype(np.float32), size, kind)
-        self.tensors.append((self.data_bytes, source))
         self.data_bytes += self.header.ggml_pad(size, self.header.data_alignment)
+        return offset
+
+    def add_table(self, name: str, shape: tuple[int, int], rows: Callable[[np.ndarray], np.ndarray]) -> None:
+        """Adds a large Q8_0 matrix, whose parts are made in parallel. `rows` gives the bytes of the rows it names."""
+        offset, row_bytes = self.announce(name, "Q8_0", shape), self.q8_0(np.zeros((1, shape[1]), np.float32)).size
+
+        def part(first: int) -> Iterator[np.ndarray]:
+            yield rows(np.arange(first, min(first + ROWS_AT_ONCE, shape[0])))
+
+        for first in range(0, shape[0], ROWS_AT_ONCE):
+            self.tensors.append((offset + first * row_bytes, partial(part, first)))
+
+    def q8_0(self, rows: np.ndarray) -> np.ndarray:
+        """As `gguf.quantize`, whose steps of 16 rows are too short for threads to run side by side."""
+        kind = self.gguf.quants.Q8_0
+        return np.asarray(kind.quantize_blocks(rows.reshape(-1, kind.block_size))).reshape(len(rows), -1)
 
     def add_values(self, name: str, values: np.ndarray, type_name: str = "F32") -> None:
         kind = self.gguf.GGMLQuantizationType[type_name]

@@ -1,8 +1,8 @@
 #!/usr/bin/env python3
-"""Write gpt-oss-20b, Gemma 4 26B-A4B or GLM-4.7-Flash with made-up weights.
+"""Write gpt-oss-20b, Gemma 4 26B-A4B, GLM-4.7-Flash, GLM-4.5-Air, MiniMax-M2 or Flint with made-up weights.
 
 At full size it measures speed, as the yardstick does: greedy decoding walks the chain in OUT.chain. For that, each has
-Qwen2's tokenizer, and Gemma has a head apart from its embeddings.
+Qwen2's tokenizer and at least its number of tokens, and Gemma has a head apart from its embeddings.
 
 With --wide it measures accuracy: two layers at the real widths, one of each kind, whose logits depend on every tensor.
 """

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Write Qwen3.6-35B-A3B or Qwen3.8-Flash-Next with made-up weights.
+"""Write Qwen3.6-35B-A3B, Qwen3.8-Flash-Next, Qwen4-35B-A3B or Qwen3-Next with made-up weights.
 
 At full size it measures speed, as the yardstick does: greedy decoding walks the chain in OUT.chain, with the same
 drift in its embeddings. OUT.mtp gets a draft layer whose proposals, at each depth, are right about 70% of the time.
@@ -9,8 +9,7 @@ whose logits depend on every tensor. That file is the same on every machine.
 """
 
 import argparse
-import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -22,36 +21,24 @@ from layers import Layers
 from made_up import MadeUpFile
 from make_wide_model import VOCAB as WIDE_VOCAB
 from make_wide_model import VOCABULARY as WIDE_VOCABULARY
-from qwen3_30b import copy_tokenizer, import_gguf
+from qwen3_30b import import_gguf
+from vocabulary import copy_tokenizer, read_list
 
 VOCAB, END_OF_TEXT = 248320, 151643
-ROWS_AT_ONCE = 8192
 # The right word's logit in the draft head, in standard deviations of the other words' logits. The best of those lies
 # near 4.1, so the right word wins 70% of the time.
 DRAFT_LEAD = 4.65
 
 
-def read_strings(data: bytes, key: str) -> list[str]:
-    """Reads an array of strings from a GGUF file. The `gguf` package takes many seconds over a large one."""
-    at = data.index(key.encode()) + len(key) + 8
-    (count,), at, strings = struct.unpack_from("<Q", data, at), at + 8, []
-    for _ in range(count):
-        (length,) = struct.unpack_from("<Q", data, at)
-        strings.append(data[at + 8 : at + 8 + length].decode())
-        at += 8 + length
-    return strings
-
-
 def add_tokenizer(file: MadeUpFile, vocabulary: Path, vocab: int) -> list[str]:
     """Adds Qwen2's tokenizer, so that the chain is the yardstick's, padded to `vocab` tokens."""
-    data, kinds = vocabulary.read_bytes(), file.gguf.TokenType
-    tokens = read_strings(data, "tokenizer.ggml.tokens")[:END_OF_TEXT]
+    tokens, kinds = read_list(vocabulary, "tokens")[:END_OF_TEXT], file.gguf.TokenType
     padding = [f"[PAD{token}]" for token in range(END_OF_TEXT + 1, vocab)]
     file.header.add_tokenizer_model("gpt2")
     file.header.add_tokenizer_pre("qwen2")
     file.header.add_token_list([*tokens, "<|endoftext|>", *padding])
     file.header.add_token_types([kinds.NORMAL] * len(tokens) + [kinds.CONTROL] + [kinds.UNUSED] * len(padding))
-    file.header.add_token_merges(read_strings(data, "tokenizer.ggml.merges"))
+    file.header.add_token_merges(read_list(vocabulary, "merges"))
     file.header.add_bos_token_id(END_OF_TEXT)
     file.header.add_eos_token_id(END_OF_TEXT)
     return tokens
@@ -60,23 +47,24 @@ def add_tokenizer(file: MadeUpFile, vocabulary: Path, vocab: int) -> list[str]:
 def add_chain(file: MadeUpFile, shape: tuple[int, int], chain: list[int], embedding_scale: float = 1.0) -> None:
     """Each word's embedding has a part of its own, which the head maps to the next word."""
     (vocab, hidden), size = shape, EMBEDDING_SIZE / embedding_scale
-    q8_0, random = file.gguf.GGMLQuantizationType.Q8_0, np.random.default_rng(2)
+    random = np.random.default_rng(2)
     own = random.standard_normal((len(chain), hidden), np.float32)
     others = size * random.standard_normal((256, hidden), np.float32)
 
-    def table(words: np.ndarray, rows: np.ndarray, others: np.ndarray) -> Iterator[np.ndarray]:
-        filler = file.gguf.quantize(others, q8_0)
-        for first in range(0, vocab, ROWS_AT_ONCE):
-            piece = filler[np.arange(first, min(first + ROWS_AT_ONCE, vocab)) % len(filler)]
-            if (here := (first <= words) & (words < first + ROWS_AT_ONCE)).any():
-                piece[words[here] - first] = file.gguf.quantize(rows[here], q8_0)
-            yield piece
+    def add_table(name: str, words: np.ndarray, values: np.ndarray, others: np.ndarray) -> None:
+        filler, places = file.q8_0(others), np.full(vocab, -1)
+        places[words] = np.arange(len(words))
 
-    def embedding() -> Iterator[np.ndarray]:
-        return table(np.array(chain), size * drifting_embeddings(random, own), others)
+        def rows(tokens: np.ndarray) -> np.ndarray:
+            piece = filler[tokens % len(filler)]
+            if (in_chain := places[tokens] >= 0).any():
+                piece[in_chain] = file.q8_0(values[places[tokens[in_chain]]])
+            return piece
 
-    file.add("token_embd.weight", "Q8_0", shape, embedding)
-    file.add("output.weight", "Q8_0", shape, lambda: table(np.roll(chain, -1), HEAD_SIZE * own, 0 * others))
+        file.add_table(name, shape, rows)
+
+    add_table("token_embd.weight", np.array(chain), size * drifting_embeddings(random, own), others)
+    add_table("output.weight", np.roll(chain, -1), HEAD_SIZE * own, 0 * others)
 
 
 def add_layers(model: Hybrid) -> None:
@@ -113,7 +101,7 @@ def write_draft(gguf: Any, shape: Shape, out: str) -> None:
 
 def add_wide_ends(model: Layers, hidden: int, add_between: Callable[[], None], embedding_scale: float = 1.0) -> None:
     """Adds a small tokenizer, and random embeddings and a random head around the layers."""
-    copy_tokenizer(model.file.gguf, model.file.header, WIDE_VOCABULARY)
+    copy_tokenizer(model.file, WIDE_VOCABULARY)
     model.add_matrix("token_embd", WIDE_VOCAB, hidden, gain=hidden**0.5 / embedding_scale)
     add_between()
     model.add_matrix("output", WIDE_VOCAB, hidden, gain=3.0)

@@ -4,63 +4,101 @@
 Greedy decoding walks a fixed chain of words that does not repeat for 20,000 tokens, so any correct engine prints the
 same text and prompt lookup gains nothing. Embeddings drift along the chain, which gives routing the locality of real
 models. The chain goes to OUT.chain. The model measures speed only: its text hardly depends on its layers.
+
+So the yardstick's routing follows from the embedding alone, and a layer's picks can be forecast from the layer before
+almost without fail. With --shifting, each layer changes the residual about as much as a trained one does.
 """
 
 import argparse
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from chain import EMBEDDING_SIZE, HEAD_SIZE, drifting_embeddings, write_chain
-from qwen3_30b import EXPERTS, FFN, HEAD, HEADS, HIDDEN, KV_HEADS, finish_file, import_gguf, start_file
+from made_up import MadeUpFile
+from qwen3_30b import EXPERTS, FFN, HEAD, HEADS, HIDDEN, KV_HEADS, import_gguf, start_file
+from vocabulary import read_list
 
 VOCAB = 151936
 SPARE_BLOCKS = 4096
+# The scale of a Q4_K block and that of its minima, which give the weights a mean of zero, and those weights' deviation.
+SCALES, DEVIATION = np.array([1e-4, 7.5e-4]), 0.026
 
 
 class Yardstick:
     """Figures are comparable only on the same weights, so the constants and the order of RNG calls are fixed."""
 
-    def __init__(self, gguf: Any, out: Any) -> None:
-        self.gguf, self.out = gguf, out
-        self.random = np.random.default_rng(1)
+    HEAD_NORM = 1.0
+
+    def __init__(self, file: MadeUpFile) -> None:
+        self.file, self.random = file, file.random
         self.blocks = self.random.integers(0, 256, (EXPERTS * FFN * HIDDEN // 256 + SPARE_BLOCKS, 144), dtype=np.uint8)
-        # These two scales give Q4_K weights a mean of zero.
-        self.blocks[:, :4] = np.array([1e-4, 7.5e-4], np.float16).view(np.uint8)
+        self.blocks[:, :4] = SCALES.astype(np.float16).view(np.uint8)
 
     def noise(self, *shape: int) -> np.ndarray:
         return self.random.standard_normal(shape, np.float32)
 
-    def add_matrix(self, name: str, *shape: int) -> None:
-        data = self.blocks[self.random.integers(SPARE_BLOCKS) :][: np.prod(shape) // 256]
-        q4_k = self.gguf.GGMLQuantizationType.Q4_K
-        self.out.add_tensor(f"{name}.weight", data.reshape(*shape[:-1], -1), raw_dtype=q4_k)
+    def random_matrix(self, *shape: int) -> np.ndarray:
+        """Q4_K blocks, in the shape of the matrix with a last axis for a block's bytes."""
+        blocks = self.blocks[self.random.integers(SPARE_BLOCKS) :][: np.prod(shape) // 256]
+        return blocks.reshape(*shape[:-1], shape[-1] // 256, -1)
 
-    def add_norm(self, name: str, size: int) -> None:
-        self.out.add_tensor(f"{name}.weight", np.ones(size, np.float32))
+    def add_matrix(self, name: str, blocks: np.ndarray) -> None:
+        self.file.add(f"{name}.weight", "Q4_K", (*blocks.shape[:-2], 256 * blocks.shape[-2]), lambda: iter([blocks]))
 
     def add_chain(self, chain: list[int]) -> None:
         """Each word's embedding has a part of its own, which the head maps to the next word."""
-        own = self.noise(len(chain), HIDDEN)
+        own, q8_0 = self.noise(len(chain), HIDDEN), self.file.q8_0
         embedding, head = self.noise(VOCAB, HIDDEN), np.zeros((VOCAB, HIDDEN), np.float32)
         embedding[chain] = drifting_embeddings(self.random, own)
         head[np.roll(chain, -1)] = HEAD_SIZE * own
-        q8_0 = self.gguf.GGMLQuantizationType.Q8_0
-        self.out.add_tensor("token_embd.weight", self.gguf.quantize(EMBEDDING_SIZE * embedding, q8_0), raw_dtype=q8_0)
-        self.out.add_tensor("output.weight", self.gguf.quantize(head, q8_0), raw_dtype=q8_0)
-        self.add_norm("output_norm", HIDDEN)
+        self.file.add_table("token_embd.weight", (VOCAB, HIDDEN), lambda rows: q8_0(EMBEDDING_SIZE * embedding[rows]))
+        self.file.add_table("output.weight", (VOCAB, HIDDEN), lambda rows: q8_0(head[rows]))
 
-    def add_layer(self, prefix: str) -> None:
-        for name, size in (("attn_norm", HIDDEN), ("ffn_norm", HIDDEN), ("attn_q_norm", HEAD), ("attn_k_norm", HEAD)):
-            self.add_norm(prefix + name, size)
-        self.add_matrix(prefix + "attn_q", HEADS * HEAD, HIDDEN)
-        self.add_matrix(prefix + "attn_k", KV_HEADS * HEAD, HIDDEN)
-        self.add_matrix(prefix + "attn_v", KV_HEADS * HEAD, HIDDEN)
-        self.add_matrix(prefix + "attn_output", HIDDEN, HEADS * HEAD)
-        self.out.add_tensor(prefix + "ffn_gate_inp.weight", 0.02 * self.noise(EXPERTS, HIDDEN))
-        self.add_matrix(prefix + "ffn_gate_exps", EXPERTS, FFN, HIDDEN)
-        self.add_matrix(prefix + "ffn_up_exps", EXPERTS, FFN, HIDDEN)
-        self.add_matrix(prefix + "ffn_down_exps", EXPERTS, HIDDEN, FFN)
+    def output_norm(self, layers: int) -> np.ndarray:
+        return np.ones(HIDDEN)
+
+    def attention(self, layer: int) -> dict[str, np.ndarray]:
+        rows = {"q": HEADS * HEAD, "k": KV_HEADS * HEAD, "v": KV_HEADS * HEAD}
+        matrices = {part: self.random_matrix(count, HIDDEN) for part, count in rows.items()}
+        return matrices | {"output": self.random_matrix(HIDDEN, HEADS * HEAD)}
+
+    def add_layers(self, layers: int) -> None:
+        self.file.add_values("output_norm.weight", self.output_norm(layers))
+        for layer in range(layers):
+            prefix = f"blk.{layer}."
+            for name in ("attn", "ffn"):
+                self.file.add_values(f"{prefix}{name}_norm.weight", np.ones(HIDDEN))
+            for name in ("attn_q", "attn_k"):
+                self.file.add_values(f"{prefix}{name}_norm.weight", np.full(HEAD, self.HEAD_NORM))
+            for part, blocks in self.attention(layer).items():
+                self.add_matrix(f"{prefix}attn_{part}", blocks)
+            self.file.add_values(prefix + "ffn_gate_inp.weight", 0.02 * self.noise(EXPERTS, HIDDEN))
+            for part, shape in (("gate", (FFN, HIDDEN)), ("up", (FFN, HIDDEN)), ("down", (HIDDEN, FFN))):
+                self.add_matrix(f"{prefix}ffn_{part}_exps", self.random_matrix(EXPERTS, *shape))
+
+
+class Shifting(Yardstick):
+    """Each token attends to itself, so attention adds a random linear map of the residual to it.
+
+    A linear map keeps the drift along the chain, and with it the routing's locality. It writes only the second half of
+    the residual, and the head reads only the first, so the chain holds at any depth.
+    """
+
+    HEAD_NORM = 2.0
+    # What a layer adds to the residual's variance. The next layer's router then finds 80 to 85% of its picks.
+    GROWTH = 0.045
+
+    def output_norm(self, layers: int) -> np.ndarray:
+        return np.repeat([2 * (1 + self.GROWTH) ** (layers / 2), 0], HIDDEN // 2)
+
+    def attention(self, layer: int) -> dict[str, np.ndarray]:
+        matrices = super().attention(layer)
+        queries = matrices["k"].reshape(KV_HEADS, -1).repeat(HEADS // KV_HEADS, axis=0).reshape(matrices["q"].shape)
+        wanted = EMBEDDING_SIZE * (2 * self.GROWTH * (1 + self.GROWTH) ** layer) ** 0.5
+        gain = wanted / (DEVIATION**2 * (HIDDEN * HEADS * HEAD) ** 0.5)
+        output = matrices["output"].copy()
+        output[HIDDEN // 2 :, :, :4] = (gain * SCALES).astype(np.float16).view(np.uint8)
+        return matrices | {"q": queries, "output": output}
 
 
 def main() -> None:
@@ -68,18 +106,16 @@ def main() -> None:
     parser.add_argument("source", type=Path, help="llama.cpp's source, or just its gguf-py and Qwen2 vocabulary")
     parser.add_argument("out", type=Path)
     parser.add_argument("layers", type=int, nargs="?", default=48)
+    parser.add_argument("--shifting", action="store_true")
     arguments = parser.parse_args()
     gguf = import_gguf(arguments.source)
     vocabulary = arguments.source / "models/ggml-vocab-qwen2.gguf"
 
-    tokens = gguf.GGUFReader(vocabulary).fields["tokenizer.ggml.tokens"].contents()
-    chain = write_chain(tokens, arguments.out)
-
-    model = Yardstick(gguf, start_file(gguf, arguments.out, arguments.layers, vocabulary))
-    model.add_chain(chain)
-    for layer in range(arguments.layers):
-        model.add_layer(f"blk.{layer}.")
-    finish_file(model.out)
+    file = start_file(gguf, arguments.out, arguments.layers, vocabulary)
+    model = (Shifting if arguments.shifting else Yardstick)(file)
+    model.add_chain(write_chain(read_list(vocabulary, "tokens"), arguments.out))
+    model.add_layers(arguments.layers)
+    file.write()
 
 
 if __name__ == "__main__":

@@ -7,11 +7,10 @@ The embedding and each layer's outputs have a magnitude near 1, so an error anyw
 
 import argparse
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-from made_up import random_blocks, unit_deviation
-from qwen3_30b import EXPERTS, FFN, HEAD, HEADS, HIDDEN, KV_HEADS, finish_file, import_gguf, start_file
+from made_up import MadeUpFile, random_blocks, unit_deviation
+from qwen3_30b import EXPERTS, FFN, HEAD, HEADS, HIDDEN, KV_HEADS, import_gguf, start_file
 
 VOCABULARY, VOCAB = Path(__file__).parent.parent / "data/qwen3moe.gguf", 512
 # Each layer's type for V and the down matrices.
@@ -19,18 +18,16 @@ FINER_TYPES = ["Q6_K", "Q4_K", "Q5_K"]
 
 
 class WideModel:
-    def __init__(self, gguf: Any, out: Any) -> None:
-        self.gguf, self.out = gguf, out
-        self.random = np.random.default_rng(1)
+    def __init__(self, file: MadeUpFile) -> None:
+        self.file, self.gguf, self.random = file, file.gguf, file.random
 
     def add_matrix(self, name: str, type_name: str, *shape: int, gain: float = 1.0) -> None:
-        kind = self.gguf.GGMLQuantizationType[type_name]
         scale = gain / shape[-1] ** 0.5 / unit_deviation(self.gguf, self.random, type_name)
         blocks = random_blocks(self.gguf, self.random, type_name, int(np.prod(shape)) // 256, scale)
-        self.out.add_tensor(f"{name}.weight", blocks.reshape(*shape[:-1], -1), raw_dtype=kind)
+        self.file.add(f"{name}.weight", type_name, shape, lambda: iter([blocks]))
 
     def add_floats(self, name: str, mean: float, deviation: float, *shape: int) -> None:
-        self.out.add_tensor(f"{name}.weight", self.random.normal(mean, deviation, shape).astype(np.float32))
+        self.file.add_values(f"{name}.weight", self.random.normal(mean, deviation, shape))
 
     def add_layer(self, prefix: str, finer: str) -> None:
         self.add_floats(prefix + "attn_norm", 1.0, 0.2, HIDDEN)
@@ -54,13 +51,13 @@ def main() -> None:
     arguments = parser.parse_args()
     gguf = import_gguf(arguments.source)
 
-    model = WideModel(gguf, start_file(gguf, arguments.out, len(FINER_TYPES), VOCABULARY))
+    model = WideModel(start_file(gguf, arguments.out, len(FINER_TYPES), VOCABULARY))
     model.add_matrix("token_embd", "Q4_K", VOCAB, HIDDEN, gain=HIDDEN**0.5)
     for layer, finer in enumerate(FINER_TYPES):
         model.add_layer(f"blk.{layer}.", finer)
     model.add_floats("output_norm", 1.0, 0.2, HIDDEN)
     model.add_matrix("output", "Q6_K", VOCAB, HIDDEN, gain=3.0)
-    finish_file(model.out)
+    model.file.write()
 
 
 if __name__ == "__main__":

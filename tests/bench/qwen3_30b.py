@@ -4,6 +4,9 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from made_up import MadeUpFile
+from vocabulary import copy_tokenizer
+
 HIDDEN, EXPERTS, USED, FFN, HEADS, KV_HEADS, HEAD = 2048, 128, 8, 768, 32, 4, 128
 
 
@@ -15,16 +18,11 @@ def import_gguf(source: Path) -> Any:
     return gguf
 
 
-def copy_tokenizer(gguf: Any, out: Any, vocabulary: Path) -> None:
-    for key, field in gguf.GGUFReader(vocabulary).fields.items():
-        if key.startswith("tokenizer."):
-            out.add_key_value(key, field.contents(), *field.types[:2])
-
-
-def start_file(gguf: Any, path: Path, layers: int, vocabulary: Path) -> Any:
-    """A writer with all the metadata, and the tokenizer of the GGUF file `vocabulary`."""
-    out = gguf.GGUFWriter(path, "qwen3moe")
-    copy_tokenizer(gguf, out, vocabulary)
+def start_file(gguf: Any, path: Path, layers: int, vocabulary: Path) -> MadeUpFile:
+    """A file with all the metadata, and the tokenizer of the GGUF file `vocabulary`."""
+    file = MadeUpFile(gguf, str(path), "qwen3moe", seed=1)
+    copy_tokenizer(file, vocabulary)
+    out = file.header
     out.add_block_count(layers)
     out.add_context_length(32768)
     out.add_embedding_length(HIDDEN)
@@ -38,11 +36,4 @@ def start_file(gguf: Any, path: Path, layers: int, vocabulary: Path) -> Any:
     out.add_value_length(HEAD)
     out.add_rope_freq_base(1e6)
     out.add_layer_norm_rms_eps(1e-6)
-    return out
-
-
-def finish_file(out: Any) -> None:
-    out.write_header_to_file()
-    out.write_kv_data_to_file()
-    out.write_tensors_to_file()
-    out.close()
+    return file
