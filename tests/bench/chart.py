@@ -1,12 +1,18 @@
 #!/usr/bin/env python3
-"""Draw decode speed by cache size as an SVG: side_by_side.py ... cache | chart.py > docs/speed.svg."""
+"""Draw decode speed by cache size as an SVG: chart.py < figures.jsonl > docs/speed.svg.
+
+The figures are those of side_by_side.py's configuration `shares`.
+"""
 
 import argparse
 import json
 import sys
 
+from configurations import RIVAL
+from standings import Standings
+
 WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM = 640, 340, 52, 548, 44, 292
-COLOURS = {"Terrace": "#0b6bcb", "llama.cpp": "#b4530a"}
+COLOURS = {"Terrace": "#0b6bcb", RIVAL: "#b4530a"}
 GRID_STEP = 100
 
 
@@ -42,11 +48,13 @@ def draw(speeds: dict[str, dict[float, float]]) -> list[str]:
 def main() -> None:
     argparse.ArgumentParser(description=__doc__).parse_args()
     speeds: dict[str, dict[float, float]] = {}
-    for figures in map(json.loads, sys.stdin):
-        if figures["part"] == "cache":
-            speeds.setdefault(figures["engine"], {})[figures["share"]] = figures["decode"]
+    standings = Standings(list(map(json.loads, sys.stdin)))
+    for server in standings.runs:
+        if server[0] == "shares" and (speed := standings.median(server, "decode")):
+            engine, _, share = server[1].removesuffix("%").rpartition("-")
+            speeds.setdefault(engine or "Terrace", {})[float(share)] = speed
     if "Terrace" not in speeds:
-        sys.exit("the input has no lines of the `cache` part")
+        sys.exit("the input has no lines of the configuration `shares`")
     size, font = f'width="{WIDTH}" height="{HEIGHT}"', 'font-family="sans-serif" font-size="13"'
     print(f'<svg xmlns="http://www.w3.org/2000/svg" {size} {font}>', *draw(speeds), "</svg>", sep="\n")
 

@@ -13,12 +13,11 @@ from pathlib import Path
 from typing import Any
 
 from client import post_completion
-from footprint import idle_percent
+from footprint import wait_until_idle
 from serving import serve
 from time_server import complete, time_runs
 
 PROMPT_TOKENS, NEW_TOKENS = 2048, 256
-BUSY_PERCENT = 20
 
 
 def made_up_prompt(tokens: int, seed: int) -> list[int]:
@@ -49,9 +48,7 @@ def speeds(binary: str, model: str, flags: list[str]) -> tuple[list[float], list
     """Tokens a second in prefill, and in decode, for three runs after a warm-up."""
     chain = Path(f"{model}.chain")
     with serve(binary, model, flags) as server:
-        # A service that is ready may still be pinning its store, or taking the model file's checksums.
-        while idle_percent(server.pid, 0.25) > BUSY_PERCENT:
-            pass
+        wait_until_idle(server.pid, 600)
         if chain.exists():
             return time_runs(server.url, json.loads(chain.read_text()), PROMPT_TOKENS, NEW_TOKENS)
         prompts = [made_up_prompt(PROMPT_TOKENS, seed) for seed in range(4)]

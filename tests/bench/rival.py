@@ -2,12 +2,14 @@
 
 import socket
 import urllib.request
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, suppress
 from signal import Signals
 
 from serving import Server, running
 
-FLAGS = "-c 8192 -np 1 -fa on -b 2048 -ub 2048 --fit off --load-mode none"
+# `--load-mode none` pins the experts in RAM. Without `--cache-ram 0`, a request waits while the last one's KV is saved.
+FLAGS = "-ngl 99 -c 8192 -np 1 -fa on -b 2048 -ub 2048 --fit off --load-mode none --cache-ram 0 --no-warmup"
 
 
 def is_ready(url: str) -> bool:
@@ -16,10 +18,12 @@ def is_ready(url: str) -> bool:
     return False
 
 
-def serve_rival(llama_server: str, model: str, flags: str, sees_card: bool = True) -> AbstractContextManager[Server]:
+def serve_rival(
+    llama_server: str, model: str, flags: list[str], launcher: Sequence[str], patience: float
+) -> AbstractContextManager[Server]:
     """Starts llama-server on a free port, and waits until it is ready."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    command = [llama_server, "-m", model, "--port", str(port), *FLAGS.split(), *flags.split()]
-    url, environment = f"http://127.0.0.1:{port}", {} if sees_card else {"CUDA_VISIBLE_DEVICES": ""}
-    return running(command, lambda _: url if is_ready(url) else None, Signals.SIGKILL, **environment)
+    command = [*launcher, llama_server, "-m", model, "--port", str(port), *flags]
+    url = f"http://127.0.0.1:{port}"
+    return running(command, lambda _: url if is_ready(url) else None, Signals.SIGKILL, patience)

@@ -1,185 +1,230 @@
 #!/usr/bin/env python3
-"""Time Terrace and llama.cpp in one run, with the same file and client.
+"""Time Terrace and llama.cpp in one run, with the same file and client, and hold the ratios against their bars.
 
-cache     decode and prefill on the yardstick, by the share of experts on the card
-context   Terrace alone on the yardstick, by the prompt's length
-prose     decode of free prose on the default model in Q4_K_M, with half of the experts on the card
-forecast  Terrace alone on that prose, with and without the forecast
-cpu       the same model on the CPU alone
-
-It prints a line of JSON for each server. It fails if a timed configuration's top-5 logprobs differ by a bit from those
-of `--expert-cache 100% --spec 1`.
+A configuration is a model on a rig. Each of its setups is one start of a server, which serves all its measurements.
+Figures are printed as they come, and a table at the end. A server that fails is reported, and the next one starts.
+The exit status is 1 if one failed, or if the setups of a configuration differ in their logprobs.
 """
 
 import argparse
 import json
-import statistics
+import os
+import re
+import shlex
+import signal
+import string
 import sys
+import threading
 import time
+import urllib.error
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from client import post_completion
-from footprint import cores, idle_percent, ram_mib, vram_mib
+from configurations import CONFIGURATIONS, Configuration, Setup
+from footprint import VramWatch, ram_mib, wait_until_idle
+from measurements import MEASUREMENTS, MOST_RUNS, ONCE, TERRACE_ONLY, Figures, Trial, warm_up
+from rival import FLAGS as RIVAL_FLAGS
 from rival import serve_rival
 from serving import Server, serve
-from speculation import ESSAY, STORY, decode
-from time_server import RUNS, complete, time_run, time_runs
+from standings import Standings, short
 
-Figures = dict[str, Any]
-
-SHARES = [12.5, 25, 50, 75, 100]
-# llama.cpp's best flags for decode, by the share of the experts. For prefill at 25%, whole layers are better.
-RIVAL_CACHES = {25: "-cmoe --moe-cache-mib 3888", 50: "-cmoe --moe-cache-mib 7776", 100: ""}
-RIVAL_QUARTER_OF_LAYERS = "-ncmoe 36"
-RIVAL_HALF_OF_GRANITE = ["-cmoe --moe-cache-mib 349", "-ncmoe 12"]
-PROSE = [STORY, ESSAY, "Explain at length how a steam engine works."]
+LOG_LINES, SETTLE_SECONDS = 25, 15
+# The first count is of an automatic cache, which lends to the KV cache, and the second of one with a fixed size.
+EXPERTS_ON_CARD = (r"holds (\d+) experts in a conversation", r"cache for (\d+) of")
 
 
-def report(part: str, engine: str, flags: str, figures: Figures) -> None:
-    rounded = {name: round(value, 1) if isinstance(value, float) else value for name, value in figures.items()}
-    print(json.dumps({"part": part, "engine": engine, "flags": flags, **rounded}), flush=True)
+@dataclass
+class Build:
+    """An engine's binary, with variables and flags of its own: `[NAME=VALUE ...] BINARY [FLAG ...]`."""
+
+    letter: str
+    variables: list[str]
+    binary: str
+    flags: str
+
+    @classmethod
+    def parse_all(cls, texts: list[str]) -> list["Build"]:
+        builds = []
+        for letter, text in zip(string.ascii_uppercase, texts, strict=False):
+            words = shlex.split(text)
+            at = next((at for at, word in enumerate(words) if not re.match(r"\w+=", word)), None)
+            if at is None:
+                sys.exit(f"{text!r} names no binary")
+            builds.append(cls(letter, words[:at], words[at], shlex.join(words[at + 1 :])))
+        return builds
 
 
-class Terrace:
-    """Starts servers of one model, and checks each one's logprobs against the reference's after it is timed."""
+def merge_flags(*layers: str) -> list[str]:
+    """The flags of all layers. Of a flag that several have, the last one's value counts."""
+    flags: dict[str, list[str]] = {}
+    for words in map(shlex.split, layers):
+        for word in words:
+            if re.match(r"--?[a-z]", word):
+                current = flags[word.partition("=")[0]] = []
+            current.append(word)
+    return [word for words in flags.values() for word in words]
 
-    def __init__(self, binary: str, model: str, common: str, probe: list[int] | str) -> None:
-        self.start = lambda flags: serve(binary, model, f"{common} {flags}".split())
-        self.probe = {"prompt": probe, "max_tokens": 64, "temperature": 0, "logprobs": 5, "ignore_eos": True}
-        with self.start("--expert-cache 100% --spec 1") as server:
-            self.reference = self.logprobs(server)
 
-    def logprobs(self, server: Server) -> Any:
-        with post_completion(server.url, self.probe) as response:
-            return json.load(response)["choices"][0]["logprobs"]["top_logprobs"]
+class Session:
+    """Runs servers one after another until the time is up, and keeps their figures."""
+
+    def __init__(self, arguments: argparse.Namespace) -> None:
+        self.arguments, self.began = arguments, time.monotonic()
+        earlier = [line for path in arguments.earlier for line in path.read_text().splitlines()]
+        self.lines: list[dict[str, Any]] = list(map(json.loads, earlier))
+
+    def elapsed(self) -> float:
+        return time.monotonic() - self.began
+
+    def patience(self) -> float:
+        """The seconds that the next step may take."""
+        return float(min(self.arguments.step_limit, self.arguments.limit - self.elapsed()))
+
+    def report(self, server: dict[str, str], figures: Figures) -> None:
+        self.lines.append(line := server | {"figures": figures})
+        with self.arguments.out.open("a") as out:
+            print(json.dumps(line), file=out)
+        shown = (f"{name} {short(value) if isinstance(value, float) else value}" for name, value in figures.items())
+        print(f"[{self.elapsed():4.0f} s] {' '.join(server.values())}: {', '.join(shown)}", flush=True)
 
     @contextmanager
-    def serve(self, flags: str) -> Iterator[Server]:
-        with self.start(flags) as server:
-            yield server
-            if self.logprobs(server) != self.reference:
-                sys.exit(f"{flags} changes the logprobs")
+    def step(self, server: Server) -> Iterator[None]:
+        """Kills the server if the `with` block takes too long, which ends every request to it."""
+
+        def kill() -> None:
+            print("out of time: the server is killed", flush=True)
+            os.kill(server.pid, signal.SIGKILL)
+
+        timer = threading.Timer(self.patience(), kill)
+        timer.start()
+        try:
+            yield
+        finally:
+            timer.cancel()
+
+    def start(
+        self, configuration: Configuration, setup: Setup, build: Build, model: str
+    ) -> AbstractContextManager[Server]:
+        rig, own = configuration.rig, setup.flags.format(model=shlex.quote(model))
+        launcher = [*rig.launcher(not setup.is_rival), "env", *build.variables]
+        if setup.is_rival:
+            flags = merge_flags(RIVAL_FLAGS, f"-t {max(1, rig.cores - 1)}", own, build.flags)
+        else:
+            flags = merge_flags("--device 0", rig.terrace_flags, configuration.flags, own, build.flags)
+        print(f"$ {build.binary} {shlex.join(flags)}", flush=True)
+        return (serve_rival if setup.is_rival else serve)(build.binary, model, flags, launcher, self.patience())
+
+    def measurements(self, setup: Setup) -> list[str]:
+        names = setup.measurements.split()
+        names += [name for name in self.arguments.also if name not in names]
+        wanted = set(self.arguments.only or MEASUREMENTS) - set(self.arguments.skip)
+        return [name for name in names if name in wanted and not (setup.is_rival and name in TERRACE_ONLY)]
+
+    def measure(self, server: Server, setup: Setup, chain: list[int]) -> Iterator[Figures]:
+        figures: Figures = {"ready_s": server.ready_seconds}
+        if plan := re.search(r"memory plan: primary .*", server.log.read_text()):
+            counts = (re.search(pattern, plan[0]) for pattern in EXPERTS_ON_CARD)
+            figures |= {"experts": next(int(count[1]) for count in counts if count), "plan": plan[0]}
+        yield figures
+        with self.step(server):
+            warm_up(server, chain)
+        if not setup.is_rival:
+            yield {"settled_s": wait_until_idle(server.pid, min(SETTLE_SECONDS, self.patience()))}
+        for name in self.measurements(setup):
+            for run in range(1 if name in ONCE else self.arguments.runs):
+                if self.patience() <= 0:
+                    return
+                with self.step(server):
+                    figures = MEASUREMENTS[name](Trial(server, not setup.is_rival, chain, run))
+                yield figures
+        if self.arguments.ram:
+            yield {"ram_mib": ram_mib(server.pid)}
+
+    def run(self, name: str, setup: Setup, build: Build) -> None:
+        configuration, log = CONFIGURATIONS[name], ""
+        key = {"configuration": name, "setup": setup.name, "build": build.letter}
+        model = self.arguments.models / f"{configuration.model}.gguf"
+        chain_file = Path(f"{model}.chain")
+        with VramWatch() as watch:
+            try:
+                chain = json.loads(chain_file.read_text()) if chain_file.exists() else []
+                with self.start(configuration, setup, build, str(model)) as server:
+                    try:
+                        for figures in self.measure(server, setup, chain):
+                            self.report(key, figures)
+                    finally:
+                        log = server.log.read_text(errors="replace")
+            # The helpers exit where a script of their own would end.
+            except (Exception, SystemExit) as error:
+                body = error.read().decode() if isinstance(error, urllib.error.HTTPError) else ""
+                self.report(key, {"failure": tail(f"{type(error).__name__}: {error} {body}")})
+                print(tail(log), flush=True)
+        self.report(key, {"peak_vram_mib": watch.peak_mib})
 
 
-@contextmanager
-def window_budget(server: Server, into: Figures) -> Iterator[None]:
-    """Records in `into` the mean times and counts of a decode window, over the `with` block."""
-    before = server.status()
-    yield
-    after = server.status()
-    timing, experts = ({name: n - before[key][name] for name, n in after[key].items()} for key in ("timing", "experts"))
-    windows = timing["windows"]
-    into |= {
-        f"{name}_us": round(timing[f"{name}_ns"] / windows / 1e3) for name in ("stage", "gap", "cpu_wait", "cpu_busy")
-    }
-    counts = {"cpu_experts": timing["cpu_experts"], "pulled": experts["pulled"], "swaps": experts["swaps"]}
-    into |= {name: round(count / windows, 1) for name, count in counts.items()}
+def tail(text: str) -> str:
+    return "\n".join(line[:400] for line in text.splitlines()[-LOG_LINES:])
 
 
-def footprint(server: Server) -> Figures:
-    return {"ready_s": server.ready_seconds, "vram_mib": vram_mib(), "ram_mib": ram_mib(server.pid)}
+def chosen_setups(text: str) -> tuple[str, list[Setup]]:
+    name, _, wanted = text.partition(":")
+    if name not in CONFIGURATIONS:
+        raise argparse.ArgumentTypeError(f"there is no configuration {name}")
+    setups = {setup.name: setup for setup in CONFIGURATIONS[name].setups}
+    if unknown := set(filter(None, wanted.split(","))) - set(setups):
+        raise argparse.ArgumentTypeError(f"{name} has the setups {', '.join(setups)}, and no {unknown.pop()}")
+    return name, [setups[setup] for setup in (wanted.split(",") if wanted else setups)]
 
 
-def walk(url: str, chain: list[int], prompt_tokens: int = 2048, new_tokens: int = 512) -> Figures:
-    prefill, decoding = map(statistics.median, time_runs(url, chain, prompt_tokens, new_tokens))
-    return {"prefill": prefill, "decode": decoding}
+def catalogue() -> str:
+    lines = ["configurations, with each setup's measurements:"]
+    for name, configuration in CONFIGURATIONS.items():
+        lines.append(f"  {name}, on {configuration.model}.gguf")
+        lines += [f"    {setup.name:18}{setup.measurements}" for setup in configuration.setups]
+    lines += ["", "measurements:", *(f"  {name:10}{measure.__doc__}" for name, measure in MEASUREMENTS.items())]
+    return "\n".join(lines)
 
 
-def write_prose(url: str, new_tokens: int) -> Figures:
-    decode(url, ["Describe a harbour."], 32)
-    return {"decode": statistics.median(decode(url, [prompt], new_tokens)[0] for prompt in PROSE)}
-
-
-def rival_on_card(arguments: argparse.Namespace, model: str, flags: str) -> AbstractContextManager[Server]:
-    return serve_rival(arguments.llama_server, model, f"-ngl 99 -t {cores() - 1} {flags}")
-
-
-def on_yardstick(arguments: argparse.Namespace, common: str, probe_tokens: int) -> tuple[Terrace, list[int]]:
-    chain = json.loads(Path(f"{arguments.yardstick}.chain").read_text())
-    return Terrace(arguments.terrace, arguments.yardstick, common, chain[-probe_tokens:]), chain
-
-
-def cache(arguments: argparse.Namespace) -> None:
-    terrace, chain = on_yardstick(arguments, "--device 0", 2048)
-    for share in SHARES:
-        with terrace.serve(flags := f"--expert-cache {share}%") as server:
-            figures: Figures = {"share": share, "greedy": {}}
-            with window_budget(server, figures["greedy"]):
-                figures |= walk(server.url, chain)
-            figures |= footprint(server)
-            for name, penalty in [("sampled", 0), ("penalized", 0.1)]:
-                body = {"prompt": chain[:16], "max_tokens": 256, "temperature": 0.8, "top_p": 0.95}
-                with window_budget(server, figures.setdefault(name, {})):
-                    post_completion(server.url, body | {"presence_penalty": penalty}).read()
-            if share == 25:
-                time.sleep(0.1)
-                figures["idle_percent"] = idle_percent(server.pid, 2)
-        report("cache", "Terrace", flags, figures)
-        if share in RIVAL_CACHES:
-            with rival_on_card(arguments, arguments.yardstick, flags := RIVAL_CACHES[int(share)]) as server:
-                report("cache", "llama.cpp", flags, {"share": share} | walk(server.url, chain) | footprint(server))
-    with rival_on_card(arguments, arguments.yardstick, RIVAL_QUARTER_OF_LAYERS) as server:
-        prefill = walk(server.url, chain, new_tokens=8)["prefill"]
-        report("prefill", "llama.cpp", RIVAL_QUARTER_OF_LAYERS, {"prefill": prefill} | footprint(server))
-
-
-def context(arguments: argparse.Namespace) -> None:
-    terrace, chain = on_yardstick(arguments, "--device 0 --max-context 32768", 16000)
-    for share in [25, 100]:
-        with terrace.serve(flags := f"--expert-cache {share}%") as server:
-            time_run(server.url, chain, 2048, 256)
-            for run, tokens in enumerate([512, 2048, 8192, 32000], start=1):
-                prefill, decoding = time_run(server.url, chain[run * 2000 :], tokens, 256)
-                report("context", "Terrace", flags, {"tokens": tokens, "prefill": prefill, "decode": decoding})
-
-
-def prose(arguments: argparse.Namespace) -> None:
-    terrace = Terrace(arguments.terrace, arguments.model, "--device 0", STORY)
-    figures: Figures = {}
-    with terrace.serve(flags := "--expert-cache 50%") as server, window_budget(server, figures):
-        figures |= write_prose(server.url, 384) | footprint(server)
-    report("prose", "Terrace", flags, figures)
-    for flags in RIVAL_HALF_OF_GRANITE:
-        with rival_on_card(arguments, arguments.model, flags) as server:
-            report("prose", "llama.cpp", flags, write_prose(server.url, 384) | footprint(server))
-
-
-def forecast(arguments: argparse.Namespace) -> None:
-    terrace = Terrace(arguments.terrace, arguments.model, "--device 0", STORY)
-    for flags in [f"--expert-cache {share}%{off}" for share in (25, 50, 100) for off in ("", " --no-forecast")]:
-        figures: Figures = {}
-        with terrace.serve(flags) as server, window_budget(server, figures):
-            figures |= write_prose(server.url, 384)
-        report("forecast", "Terrace", flags, figures)
-
-
-def cpu(arguments: argparse.Namespace) -> None:
-    def measure(url: str) -> Figures:
-        seconds = [complete(url, list(range(1000 + run, 1512 + run)), 4)[1] for run in range(RUNS)]
-        return {"prefill": 512 / statistics.median(seconds[1:])} | write_prose(url, 128)
-
-    with Terrace(arguments.terrace, arguments.model, "--device host", STORY).serve("") as server:
-        report("cpu", "Terrace", "--device host", measure(server.url))
-    # llama.cpp's threads spin at barriers, so it may do better with cores to spare.
-    for threads in sorted({cores(), max(1, cores() - 2), max(1, cores() // 2)}):
-        with serve_rival(arguments.llama_server, arguments.model, flags := f"-ngl 0 -t {threads}", False) as server:
-            report("cpu", "llama.cpp", flags, measure(server.url))
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        description=__doc__, epilog=catalogue(), formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    add = parser.add_argument
+    add("chosen", nargs="*", type=chosen_setups, metavar="CONFIGURATION[:SETUP,...]")
+    for flag, engine in (("--terrace", "Terrace"), ("--rival", "llama-server")):
+        text = f"'[NAME=VALUE ...] BINARY [FLAG ...]' for {engine}; given several times, they are A, B and so on"
+        add(flag, action="append", default=[], metavar="BUILD", help=text)
+    add("--models", type=Path, default=Path(), help="the folder of the models")
+    for flag, text in (("--only", "these alone"), ("--skip", "not these"), ("--also", "these too, in every setup")):
+        add(flag, nargs="+", default=[], choices=MEASUREMENTS, metavar="MEASUREMENT", help=text)
+    add("--runs", type=int, default=2, choices=range(1, MOST_RUNS + 1), help=f"but one of {', '.join(sorted(ONCE))}")
+    add("--ram", action="store_true", help="also measure each server's RAM, which takes a while")
+    add("--limit", type=float, default=86400, help="the seconds after which only the table is printed")
+    add("--step-limit", type=float, default=400, help="the seconds that a start or a measurement may take")
+    add("--out", type=Path, default=Path("figures.jsonl"), help="the figures are added to it, as lines of JSON")
+    add("--earlier", type=Path, action="append", default=[], metavar="FILE", help="count such lines in the table too")
+    arguments = parser.parse_args()
+    if not (arguments.earlier or (arguments.chosen and (arguments.terrace or arguments.rival))):
+        parser.error("name a configuration, and --terrace or --rival")
+    return arguments
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (cache, context, prose, forecast, cpu)}
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("terrace", help="the binary")
-    parser.add_argument("llama_server", help="the binary that build_peer.sh made")
-    parser.add_argument("parts", nargs="+", choices=parts)
-    parser.add_argument("--yardstick", default="yardstick.gguf", help="the file that make_model.py wrote")
-    parser.add_argument("--model", default="granite-q4_k_m.gguf", help="the default model in Q4_K_M")
-    arguments = parser.parse_args()
-    for part in arguments.parts:
-        parts[part](arguments)
+    arguments = parse_arguments()
+    session, builds = Session(arguments), [Build.parse_all(texts) for texts in (arguments.terrace, arguments.rival)]
+    for name, setups in arguments.chosen:
+        for setup in filter(session.measurements, setups):
+            for build in builds[setup.is_rival]:
+                if session.patience() > 0:
+                    session.run(name, setup, build)
+                else:
+                    print(f"out of time: {name} {setup.name} {build.letter} is left out")
+    standings = Standings(session.lines)
+    print(f"\n{standings.table()}", flush=True)
+    sys.exit("\n".join(standings.faults()) or 0)
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ import statistics
 import sys
 import time
 from pathlib import Path
+from typing import Any
 
 from client import post_completion
 
@@ -20,17 +21,32 @@ RUNS, TOKENS_BETWEEN_RUNS = 4, 3000
 CHAIN_TOKENS, FILLER_WORDS = 8192, 4096
 
 
-def complete(url: str, prompt: list[int], new_tokens: int, **fields: bool) -> tuple[str, float, float]:
+def complete(url: str, prompt: list[int] | str, new_tokens: int, **fields: Any) -> tuple[str, float, float]:
     """Streams a greedy completion, and returns its text and the seconds to its first and last chunks."""
     body = {"prompt": prompt, "max_tokens": new_tokens, "temperature": 0, "stream": True, **fields}
     text, times, began = "", [], time.perf_counter()
     for line in post_completion(url, body):
         if line.startswith(b"data: {"):
-            piece = "".join(choice["text"] for choice in json.loads(line[6:])["choices"])
+            if "choices" not in (event := json.loads(line[6:])):
+                sys.exit(f"the stream failed: {event}")
+            piece = "".join(choice["text"] for choice in event["choices"])
             if piece:
                 text += piece
                 times.append(time.perf_counter() - began)
     return text, times[0], times[-1]
+
+
+def prompt_to(chain: list[int], end: int, tokens: int) -> list[int]:
+    """A prompt whose answer starts at `chain[end]`. Its other words run backwards, so prompt lookup finds no drafts."""
+    return [chain[(end - tokens + 1 - index) % len(chain)] for index in range(tokens - 1)] + [chain[end - 1]]
+
+
+def walk(url: str, prompt: list[int], new_tokens: int, **fields: Any) -> tuple[float, float]:
+    """Decodes along the chain, and returns the seconds to the first and to the last token."""
+    text, first, last = complete(url, prompt, new_tokens, **fields)
+    if len(set(text.split())) != new_tokens:
+        sys.exit(f"the answer left the chain: {text[:200]!r}")
+    return first, last
 
 
 def time_run(url: str, chain: list[int], prompt_tokens: int, new_tokens: int) -> tuple[float, float]:
