@@ -4,17 +4,20 @@ mod issue;
 mod peer;
 mod queue;
 mod stage;
+mod tower;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::Result;
 use terrace_cuda::{Card, Kernels, LoweredStage, Nvrtc, Stream};
-use terrace_device::{Buffer, Device, DeviceInfo, PeerRunner, Queue, Setup, StageRunner};
+use terrace_device::{Buffer, Device, DeviceInfo, PeerRunner, Queue, Setup, StageRunner, TowerRunner};
+use terrace_program::tower::Tower;
 use terrace_program::{Bank, StageProgram};
 
 pub use self::peer::peer_scratch_bytes;
 pub use self::stage::{stage_scratch_bytes, window_scratch_bytes};
+pub use self::tower::tower_scratch_bytes;
 
 pub struct Cuda {
     card: Card,
@@ -81,5 +84,9 @@ impl Device for Cuda {
 
     fn peer(&self, setup: &Setup, banks: &[Bank]) -> Result<Box<dyn PeerRunner>> {
         Ok(Box::new(peer::CudaPeer::new(self.card, &self.kernel_dir, banks, setup.sizes.geometry)?))
+    }
+
+    fn tower(&self, _setup: &Setup, tower: &Tower) -> Result<Box<dyn TowerRunner>> {
+        Ok(Box::new(tower::CudaTower::new(self.card, &self.kernel_dir, tower)?))
     }
 }

@@ -6,9 +6,10 @@ use std::time::Duration;
 
 use anyhow::Result;
 use terrace_board::Order;
+use terrace_program::tower::Tower;
 use terrace_program::{Bank, StageProgram};
 
-use crate::{Buffer, Outcome, PageTables, Pass, Setup, StagedExperts, Transfer};
+use crate::{Buffer, Outcome, PageTables, Pass, Setup, StagedExperts, TowerRunner, Transfer};
 
 pub struct DeviceInfo {
     pub name: String,
@@ -49,6 +50,8 @@ pub trait Device: Send + Sync {
     ) -> Result<Box<dyn StageRunner>>;
 
     fn peer(&self, setup: &Setup, banks: &[Bank]) -> Result<Box<dyn PeerRunner>>;
+
+    fn tower(&self, setup: &Setup, tower: &Tower) -> Result<Box<dyn TowerRunner>>;
 }
 
 /// Copies and signals that run in order, beside the kernels.

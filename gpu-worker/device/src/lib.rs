@@ -8,6 +8,7 @@ mod dispatch;
 mod pass;
 mod setup;
 mod staging;
+mod tower;
 
 pub use buffer::{Buffer, Transfer};
 pub use caches::{PageTables, cache_layout, page_tables};
@@ -16,3 +17,4 @@ pub use dispatch::{Dispatch, Owner, PullRates, WorkList, expected_misses};
 pub use pass::{COPY_PATIENCE, Counters, ExpertMemory, Outcome, Pass, Scratch};
 pub use setup::{GRAPH_BYTES, Setup, Sizes};
 pub use staging::{ExpertSource, Fetch, STAGING_BUFFERS, StagedExperts, StagingArea};
+pub use tower::{Encoding, TowerRunner};

@@ -19,7 +19,7 @@ pub struct ExpertMemory {
     pub store: Buffer,
 }
 
-/// Borrowed scratch memory, for a window of up to `tokens`.
+/// Borrowed scratch memory, for a window or a picture of up to `tokens`.
 #[derive(Clone, Copy, Debug)]
 pub struct Scratch {
     pub tokens: usize,

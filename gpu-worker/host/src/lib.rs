@@ -4,16 +4,19 @@ mod exchange;
 mod peer;
 mod queue;
 mod stage;
+mod tower;
 
 use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, Result};
 use terrace_board::Memory;
-use terrace_device::{Buffer, Device, DeviceInfo, PeerRunner, Queue, Setup, StageRunner};
+use terrace_device::{Buffer, Device, DeviceInfo, PeerRunner, Queue, Setup, StageRunner, TowerRunner};
+use terrace_program::tower::Tower;
 use terrace_program::{Bank, StageProgram};
 use terrace_simd::{Kernels, Level, Threads};
 
 pub use self::stage::window_scratch_bytes;
+pub use self::tower::tower_scratch_bytes;
 
 const ALIGNMENT_BYTES: usize = 256;
 
@@ -87,6 +90,10 @@ impl Device for Host {
             kernels: kernels(setup)?,
             experts_used: setup.sizes.geometry.experts_used,
         }))
+    }
+
+    fn tower(&self, setup: &Setup, _tower: &Tower) -> Result<Box<dyn TowerRunner>> {
+        Ok(Box::new(tower::HostTower(kernels(setup)?)))
     }
 }
 

@@ -7,3 +7,4 @@ mod harness;
 mod helper;
 mod logits;
 mod targets;
+mod tower;

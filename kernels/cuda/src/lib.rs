@@ -14,6 +14,7 @@ mod shared;
 mod stage;
 mod steps;
 mod stream;
+mod tower;
 mod unit;
 
 pub use arena::Arena;
@@ -27,6 +28,7 @@ pub use shared::Ptr;
 pub use stage::LoweredStage;
 pub use steps::{ExpertBuffers, ExpertWork, Form, copy_ranges};
 pub use stream::{Event, Graph, Stream};
+pub use tower::LoweredTower;
 pub use unit::{Launch, Unit};
 
 #[cfg(test)]

@@ -8,7 +8,7 @@ use terrace_program::{PassKind, WindowLimits};
 use terrace_scalar::cases::{self, Case};
 
 use crate::fuse::fuse;
-use crate::{LoweredStage, Unit, module, nvrtc};
+use crate::{LoweredStage, LoweredTower, Unit, module, nvrtc};
 
 fn units_of(cases: Vec<Case>) -> Vec<Unit> {
     let limits =
@@ -63,6 +63,20 @@ fn compiles_for_every_architecture() {
         Ok(())
     };
     terrace_parallel::spread(jobs.iter(), |_| true, compile).unwrap_or_else(|error| panic!("{error}"));
+}
+
+/// Its code has two forms: for sm_75, and for all later cards.
+#[test]
+#[ignore = "needs NVRTC"]
+fn the_tower_compiles_for_every_architecture() {
+    let cases = cases::towers().into_iter().filter(|case| case.name.contains("72"));
+    let jobs = cases
+        .zip([90, 75])
+        .flat_map(|(case, card)| LoweredTower::units(&case.tower).into_iter().map(move |unit| (unit, card)));
+    let jobs = Vec::from_iter(jobs);
+    assert_eq!(jobs.len(), 4);
+    let compile = |(unit, capability): &(Unit, u32)| nvrtc::compile(&unit.text(), *capability).map(drop);
+    terrace_parallel::spread(jobs.iter(), |_| true, compile).unwrap_or_else(|error| panic!("{error:#}"));
 }
 
 #[test]

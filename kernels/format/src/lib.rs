@@ -3,12 +3,14 @@
 mod activation;
 pub mod codebooks;
 mod decode;
+mod halves;
 mod layout;
 pub mod random;
 mod types;
 
 pub use activation::{Activation, Block, Formats, exp, quantize, swiglu};
 pub use decode::{Group, dequantize, dequantize_rows, groups, quantize_q8_0};
+pub use halves::to_halves;
 pub use layout::{ExpertLayout, Shape, TILE_ROWS, tile};
 pub use types::{TensorType, ggml_type_name};
 

@@ -11,7 +11,7 @@ mod weights;
 
 pub use compare::{assert_close, assert_same_bits};
 pub use product::{expert, product};
-pub use steps::{Prompt, Reference};
+pub use steps::{Prompt, Reference, encode};
 pub use weights::{WeightData, Weights};
 
 #[cfg(test)]

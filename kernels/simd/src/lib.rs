@@ -17,6 +17,7 @@ mod project;
 mod rows;
 mod shared;
 mod steps;
+mod tower;
 
 pub use experts::ExpertJob;
 pub use kernels::Kernels;
@@ -25,3 +26,4 @@ pub use multiply::{Input, Weights};
 pub use operands::{Operands, Pick, StageMemory, value_bytes};
 pub use pool::{Pool, Threads};
 pub use steps::{MOST_HEAD_VALUES, Ranking, workspace_bytes};
+pub use tower::{TowerRun, tower_plan};

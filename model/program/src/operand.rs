@@ -34,3 +34,8 @@ impl Operand {
         }
     }
 }
+
+/// A step of any kind of program.
+pub trait HasOperands {
+    fn operands(&self) -> Vec<Operand>;
+}

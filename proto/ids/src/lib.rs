@@ -1,9 +1,11 @@
 //! Ids and constants that all of Terrace's processes share: workers, experts, pages and windows.
 
+mod grid;
 mod pool;
 
 use std::fmt;
 
+pub use grid::Grid;
 pub use pool::CacheLayout;
 
 /// Positions in a page of the KV cache.

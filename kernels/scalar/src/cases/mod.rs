@@ -7,6 +7,7 @@ mod maker;
 mod products;
 mod recurrent;
 mod residual;
+mod tower;
 
 use terrace_format::KvType;
 use terrace_program::{PassKind, StageProgram, Step};
@@ -16,6 +17,7 @@ pub use self::experts::{cases as experts, router_ties, two_banks};
 pub use self::products::{cases as products, expert_layouts, matrix_shapes};
 pub use self::recurrent::cases as recurrent;
 pub use self::residual::cases as residual;
+pub use self::tower::{TowerCase, cases as towers};
 use crate::{Prompt, Reference, Weights};
 
 #[derive(Clone)]

@@ -5,6 +5,7 @@ mod experts;
 mod math;
 mod recurrent;
 mod residual;
+mod tower;
 
 use std::collections::HashMap;
 
@@ -13,6 +14,7 @@ use terrace_program::steps::{FeedForward, Gather, HandOver, Input, Logits, Norm,
 use terrace_program::{RotaryPosition, Step, ValueId};
 
 use self::math::{Row, narrow, rms_norm, widen};
+pub use self::tower::encode;
 use crate::{Weights, product};
 
 /// A sequence from its start.

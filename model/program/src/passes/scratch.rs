@@ -3,13 +3,13 @@
 use std::collections::BTreeMap;
 use std::ops::{Range, RangeInclusive};
 
-use crate::{Step, ValueId};
+use crate::{HasOperands, Step, ValueId};
 
 const ALIGN_BYTES: usize = 256;
 
 /// Steps that a device runs as one. All their operands are alive throughout.
-pub struct Group<'a> {
-    pub steps: &'a [Step],
+pub struct Group<'a, S = Step> {
+    pub steps: &'a [S],
     /// What the device needs for them beside their operands.
     pub workspace_bytes: usize,
 }
@@ -33,7 +33,7 @@ impl ScratchPlan {
     /// The `carried` value outlives the pass, and lies at the start in every plan. A value that one group both
     /// makes and uses up gets no memory: fusing has done away with it.
     pub fn new(
-        groups: &[Group<'_>],
+        groups: &[Group<'_, impl HasOperands>],
         carried: Option<ValueId>,
         value_bytes: impl Fn(ValueId) -> usize,
     ) -> Self {
@@ -67,10 +67,10 @@ impl ScratchPlan {
 }
 
 /// The first and the last group that touch each value which needs memory.
-fn lifetimes(groups: &[Group<'_>]) -> BTreeMap<ValueId, RangeInclusive<usize>> {
+fn lifetimes(groups: &[Group<'_, impl HasOperands>]) -> BTreeMap<ValueId, RangeInclusive<usize>> {
     let mut uses: BTreeMap<ValueId, (RangeInclusive<usize>, bool)> = BTreeMap::new();
     for (at, group) in groups.iter().enumerate() {
-        for operand in group.steps.iter().flat_map(Step::operands) {
+        for operand in group.steps.iter().flat_map(HasOperands::operands) {
             let Some(value) = operand.value_read().or(operand.value_written()) else { continue };
             let (groups, is_read) = uses.entry(value).or_insert((at..=at, false));
             *groups = *groups.start()..=at;

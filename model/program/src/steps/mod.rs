@@ -17,24 +17,29 @@ pub use recurrent::{Convolution, DeltaNetShape, GatedDeltaNet, NgramMix};
 pub use residual::{AddResidual, HyperDown, HyperMix, Injection, MtpInput};
 pub use window::{Gather, HandOver, Input, InputSource, Logits};
 
-use crate::Operand;
-
+/// Defines an enum of steps.
 macro_rules! steps {
-    ($($name:ident),*) => {
+    ($all:ident: $($name:ident),*) => {
         #[derive(Clone, Copy, Debug, PartialEq)]
-        pub enum Step {
+        pub enum $all {
             $($name($name),)*
         }
 
-        impl Step {
-            pub fn operands(&self) -> Vec<Operand> {
+        impl $all {
+            pub fn operands(&self) -> Vec<crate::Operand> {
                 match self {
                     $(Self::$name(step) => step.operands(),)*
                 }
             }
         }
 
-        $(impl From<$name> for Step {
+        impl crate::HasOperands for $all {
+            fn operands(&self) -> Vec<crate::Operand> {
+                self.operands()
+            }
+        }
+
+        $(impl From<$name> for $all {
             fn from(step: $name) -> Self {
                 Self::$name(step)
             }
@@ -42,8 +47,10 @@ macro_rules! steps {
     };
 }
 
+pub(crate) use steps;
+
 steps!(
-    Input,
+    Step: Input,
     Norm,
     Project,
     Quantize,
