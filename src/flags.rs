@@ -31,6 +31,18 @@ pub struct EngineFlags {
     #[arg(long, value_name = "FILE", value_hint = ValueHint::FilePath, help_heading = "Model")]
     pub chat_template: Option<PathBuf>,
 
+    /// Read pictures, with the vision projector (mmproj) beside the model, which is downloaded with it
+    #[arg(long, switch(), help_heading = "Model")]
+    pub vision: bool,
+
+    /// The vision projector's GGUF file; it turns --vision on
+    #[arg(long, value_name = "FILE", value_hint = ValueHint::FilePath, help_heading = "Model")]
+    mmproj: Option<PathBuf>,
+
+    /// A picture is scaled down to at most this many tokens, each of 32 by 32 pixels
+    #[arg(long, value_name = "TOKENS", help_heading = "Model", default_value_t = DEFAULT.image_max_tokens)]
+    image_max_tokens: usize,
+
     /// The most tokens in a prompt and its answer together; auto is the model's own, as far as memory allows
     #[arg(long, value_name = "TOKENS", help_heading = "Model", default_value_t = DEFAULT.max_context)]
     max_context: TokenLimit,
@@ -216,6 +228,8 @@ struct TestFlags {
     fault_on_token: Option<u32>,
     #[arg(long, hide = true)]
     no_forecast: bool,
+    #[arg(long, hide = true)]
+    dump_embeddings: Option<PathBuf>,
 }
 
 impl EngineFlags {
@@ -223,8 +237,12 @@ impl EngineFlags {
     pub fn settings(&self) -> Result<Settings> {
         let Self { devices, adapt, windows, test, .. } = self;
         let keeps_profile = adapt.expert_profile.as_ref().is_none_or(|file| file != OFF);
+        let mmproj = self.mmproj.clone().filter(|file| file != OFF);
         let settings = Settings {
             model: PathBuf::new(),
+            vision: self.vision || mmproj.is_some(),
+            mmproj,
+            image_max_tokens: self.image_max_tokens,
             state_dir: self.directories.state().filter(|_| keeps_profile),
             cache_dir: self.directories.cache()?,
             devices: devices.device.0.clone(),
@@ -272,6 +290,7 @@ impl EngineFlags {
                 ram_limit: test.ram_limit,
                 fault_on_token: test.fault_on_token,
                 no_forecast: test.no_forecast,
+                dump_embeddings: test.dump_embeddings.clone(),
             },
         };
         settings.check()?;

@@ -3,12 +3,17 @@
 
 use anyhow::{Context, Result, anyhow, ensure};
 use terrace_engine::{Bytes, Estimate, Hardware, PleIo, Settings, estimate};
-use terrace_fetch::{Headers, Located};
+use terrace_fetch::{Headers, Library, Located};
 use terrace_model::Model;
 use terrace_text::Text;
 use tokio::task::spawn_blocking;
 
 use crate::hardware::{self, Memory};
+
+/// It locates a model with its projector if the settings want one and name none.
+pub fn library(settings: &Settings) -> Library {
+    Library::from_env(&settings.cache_dir).with_projectors(settings.lacks_projector())
+}
 
 /// Hands `located` back if its download is worth making, or if it needs none.
 pub async fn check(name: &str, located: Located, settings: &Settings, memory: Memory) -> Result<Located> {
@@ -19,6 +24,10 @@ pub async fn check(name: &str, located: Located, settings: &Settings, memory: Me
         spawn_blocking(move || located.headers().map(|headers| (located, headers))).await??;
     let (model, settings) =
         open(&headers, settings.clone()).with_context(|| format!("{name} was not downloaded"))?;
+    // Only the projector is missing.
+    if located.path().is_some() {
+        return Ok(located);
+    }
     let hardware = hardware::detect(&settings, memory).await;
     fit(&model, &settings, &hardware).map_err(|error| {
         anyhow!("{name} was not downloaded: {error:#}; see `terrace plan`, or take it anyway with `terrace models pull --force`")
@@ -30,8 +39,10 @@ pub async fn check(name: &str, located: Located, settings: &Settings, memory: Me
 pub fn open(headers: &Headers, mut settings: Settings) -> Result<(Model, Settings)> {
     // The temporary folder may refuse direct reads, which says nothing about the cache.
     (settings.model, settings.ple_io) = (headers.path().to_owned(), PleIo::Cached);
+    settings.mmproj = headers.projector.as_ref().map(|own| own.path().to_owned()).or(settings.mmproj);
     let opened = settings.open_model().and_then(|model| {
-        Text::from_gguf(model.gguf(), None)?;
+        let text = Text::from_gguf(model.gguf(), None)?;
+        model.projector().map(|_| text.picture_token()).transpose()?;
         Ok(model)
     });
     Ok((opened.map_err(|error| reworded(headers, &error))?, settings))

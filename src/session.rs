@@ -5,10 +5,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
-use terrace_api::Service;
+use terrace_api::{PictureSizing, Service};
 use terrace_engine::{EngineHandle, Settings};
-use terrace_fetch::Library;
 use tokio::task::spawn_blocking;
+use tracing::info;
 
 use crate::chat_template::{self, TemplateFile};
 use crate::flags::EngineFlags;
@@ -27,10 +27,14 @@ impl Session {
     pub async fn start(source: &str, template: Option<&Path>, mut settings: Settings) -> Result<Self> {
         let template = template.map(TemplateFile::read).transpose()?;
         let (name, source) = (model_name(source), source.to_owned());
-        let library = Library::from_env(&settings.cache_dir);
+        let library = preflight::library(&settings);
         let located = spawn_blocking(move || library.locate(&source)).await??;
-        let located = preflight::check(&name, located, &settings, Memory::Free).await?;
+        let mut located = preflight::check(&name, located, &settings, Memory::Free).await?;
         let open = move || {
+            if let Some(path) = located.fetch_projector()? {
+                info!("the vision tower is from {}", path.display());
+                settings.mmproj = Some(path);
+            }
             settings.model = located.fetch()?;
             let model = settings.open_model()?;
             settings.helpful_cores = hardware::helpful_cores(&settings, model.spec());
@@ -38,8 +42,17 @@ impl Session {
             anyhow::Ok((settings, Arc::new(model), text))
         };
         let (settings, model, text) = spawn_blocking(open).await??;
+        let sizing = model.projector().map(|projector| PictureSizing {
+            token_pixels: projector.tower.token_pixels(),
+            least_pixels: projector.least_pixels,
+            most_tokens: settings.image_max_tokens,
+        });
+        let vision = sizing.zip(sizing.map(|_| text.picture_token()).transpose()?);
         let engine = EngineHandle::start(settings, model)?;
-        let service = Service::new(engine.clone(), text, name);
+        let mut service = Service::new(engine.clone(), text, name);
+        if let Some((sizing, token)) = vision {
+            service = service.with_vision(sizing, token);
+        }
         Ok(Self { engine, service })
     }
 

@@ -17,7 +17,7 @@ use terrace_protocol::{
 };
 
 use crate::slots::Slots;
-use crate::stage::{Parking, Stage, largest_upload_bytes};
+use crate::stage::{Encoder, Parking, Stage, largest_upload_bytes};
 use crate::store::Store;
 use crate::uploader::Uploader;
 
@@ -70,7 +70,11 @@ impl Service for GpuWorker {
             direct_ngrams: request.direct_ngrams,
             files,
         };
-        let model = Arc::new(Model::open_with(Path::new(&request.model_path), &options)?);
+        let mut model = Model::open_with(Path::new(&request.model_path), &options)?;
+        if let Some(path) = &request.mmproj_path {
+            model = model.with_projector(Path::new(path))?;
+        }
+        let model = Arc::new(model);
         let setup = setup(board, &request);
         for region in setup.board.regions() {
             // SAFETY: the heartbeat's thread keeps the board mapped until the process ends.
@@ -93,7 +97,11 @@ impl Service for GpuWorker {
         let uploader = Arc::new(Uploader::new(&*device, largest_bytes)?);
         let role = match program {
             Some(program) => {
-                Role::Stage(Box::new(Stage::load(&*device, &uploader, &model, &setup, program)?))
+                let mut stage = Stage::load(&*device, &uploader, &model, &setup, program)?;
+                let encoder =
+                    |projector| Encoder::new(Arc::clone(&device), &setup, projector, request.epoch > 1);
+                stage.encoder = model.projector().map(encoder).transpose()?;
+                Role::Stage(Box::new(stage))
             }
             None => Role::Peer(device.peer(&setup, model.banks())?),
         };

@@ -62,6 +62,10 @@ pub enum Problem {
     DraftAlone,
     #[error("this draft layer is another model's: {what} is {found} here, and {expected} in the model")]
     DraftMismatch { what: String, found: String, expected: String },
+    #[error("the file is no vision projector: its architecture is {0:?}, not \"clip\"")]
+    NoProjector(String),
+    #[error("a model of the architecture {found:?} cannot read pictures here, only {supported}")]
+    NoVision { found: String, supported: String },
     #[error("the file system refuses direct reads of the n-gram table ({0}): leave out --ple-io direct")]
     NoDirectReads(io::Error),
     #[error("token {token} is outside the vocabulary of {vocab}")]

@@ -8,7 +8,9 @@ use terrace_format::{Shape, TILE_ROWS, dequantize_rows, tile};
 use terrace_program::{Bank, WeightId};
 
 use crate::ngrams::NgramReader;
-use crate::{ExpertStack, Files, Gguf, Problem, Result, Source, Sources, Spec, Tensor, architecture};
+use crate::{
+    ExpertStack, Files, Gguf, Problem, Projector, Result, Source, Sources, Spec, Tensor, architecture,
+};
 
 /// Small enough to stay in a core's cache between the read and the tiling.
 const READ_BYTES: usize = 256 << 10;
@@ -37,6 +39,7 @@ pub struct Model {
     spec: Spec,
     sources: Sources,
     ngrams: Option<NgramReader>,
+    projector: Option<Projector>,
 }
 
 impl Model {
@@ -57,7 +60,20 @@ impl Model {
         let draft = options.mtp.as_ref().map(|_| separate.as_ref().unwrap_or(&gguf));
         let (spec, sources) = architecture::build(&gguf, draft)?;
         let ngrams = sources.ngrams.as_ref().map(|table| NgramReader::new(table, options.direct_ngrams));
-        Ok(Self { files, ngrams: ngrams.transpose()?, gguf, spec, sources })
+        Ok(Self { files, ngrams: ngrams.transpose()?, gguf, spec, sources, projector: None })
+    }
+
+    /// Adds the vision tower of an `mmproj` file. It reads the header only.
+    pub fn with_projector(mut self, path: &Path) -> Result<Self> {
+        architecture::qwen3vl::check_model(&self.gguf, &self.spec)?;
+        let projector =
+            architecture::qwen3vl::build(&Gguf::open_in(&mut self.files, path)?, self.spec.hidden)?;
+        self.spec.tower = Some(projector.tower.clone());
+        Ok(Self { projector: Some(projector), ..self })
+    }
+
+    pub fn projector(&self) -> Option<&Projector> {
+        self.projector.as_ref()
     }
 
     /// Whether the model's own path will do for `Options::mtp`.

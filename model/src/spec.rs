@@ -1,6 +1,9 @@
 //! A model as the rest of Terrace sees it: a few sizes, and its program.
 
+use std::sync::Arc;
+
 use terrace_program::Program;
+use terrace_program::tower::Tower;
 
 #[derive(Clone, Debug)]
 pub struct Spec {
@@ -16,4 +19,6 @@ pub struct Spec {
     /// How many tokens before its own a token's n-grams reach.
     pub history_tokens: usize,
     pub program: Program,
+    /// Set if the model was opened with a projector.
+    pub tower: Option<Arc<Tower>>,
 }

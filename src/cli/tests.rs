@@ -186,6 +186,9 @@ fn stratas_spellings_are_taken() {
         .iter()
         .for_each(|(words, config, adapt)| assert_eq!(settings(words, config).adapt, *adapt, "{words}"));
     assert!(refusal("serve --adapt-async 2", "").contains("--adapt-async"));
+    let usual = "serve --expert-cache auto --prefill auto --spec 4 --spec-min-p 0.7 --mtp mtp.gguf --max-context 131072 \
+        --kv int8 --kv-resident 32768 --pcie-frac 0.55 --ple-io direct --vram-reserve-mib 450 --vision";
+    assert!(settings(usual, "").lacks_projector());
 }
 
 #[test]

@@ -9,7 +9,6 @@ use serde::Serialize;
 use terrace_engine::{
     Bytes, CONVERSATION_TOKENS, Card, Estimate, Hardware, Machine, Settings, WorkerEstimate, estimate,
 };
-use terrace_fetch::Library;
 use tokio::task::spawn_blocking;
 
 use crate::flags::{EngineFlags, List, list};
@@ -87,7 +86,7 @@ impl Plan {
 
     async fn report(&self) -> Result<Report> {
         let (settings, name) = (self.engine.settings()?, self.engine.model.clone());
-        let library = Library::from_env(&settings.cache_dir);
+        let library = preflight::library(&settings);
         let read_headers = move || {
             let located = library.locate(&name)?;
             located.headers().map(|headers| (headers, located.download_bytes()))
@@ -110,7 +109,10 @@ impl Plan {
             disk_free_bytes: terrace_fetch::free_bytes(&settings.cache_dir)?,
             cards: hardware.cards.into_iter().map(describe).filter(|card| card.planned_bytes > 0).collect(),
             ram_free_bytes: hardware.machine.ram_bytes,
-            ram_planned_bytes: planned_bytes(None) + estimate.mailbox_bytes + kv_ram_bytes(&estimate),
+            ram_planned_bytes: planned_bytes(None)
+                + estimate.mailbox_bytes
+                + estimate.vision_bytes
+                + kv_ram_bytes(&estimate),
             estimate,
         })
     }
@@ -213,6 +215,9 @@ impl fmt::Display for Report {
         self.write_workers(f, None)?;
         if let bytes @ 1.. = kv_ram_bytes(estimate) {
             write_row(f, "KV cache", bytes, "the part beyond --kv-resident")?;
+        }
+        if estimate.vision_bytes > 0 {
+            write_row(f, "vision tower", estimate.vision_bytes, "with the embeddings of recent pictures")?;
         }
         write_row(f, "working buffers", estimate.mailbox_bytes, "shared by the workers")?;
         write_row(f, "in all", self.ram_planned_bytes, "")?;

@@ -60,7 +60,7 @@ impl Serve {
             grpc: self.grpc_listen,
             api_key,
             allowed_origins: self.requests.allow_origin.clone(),
-            bounds: Bounds::default(),
+            bounds: if settings.vision { Bounds::default().with_pictures() } else { Bounds::default() },
         })?;
         let options = self.requests.options(settings.parallel);
         let starting = notify::keep_starting();

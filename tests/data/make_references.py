@@ -302,6 +302,16 @@ def write_checkpoints(architecture: str, seed: int, printable: Tensor, out: Path
     convert(model, None, architecture, "MOSTLY_Q8_0", out / f"{architecture}-Q8_0.gguf")
 
 
+def prepare(source: Path) -> Tensor:
+    """Sets torch and llama.cpp's converter up. Returns whether each token is printable."""
+    sys.path[:0] = [str(source), str(source / "gguf-py")]
+    torch.set_grad_enabled(False)
+    torch.set_num_threads(1)
+    tokenizer = make_tokenizer()
+    texts = [tokenizer.decode([token], skip_special_tokens=True) for token in range(VOCAB)]
+    return torch.tensor([text != "" and text.isascii() and text.isprintable() for text in texts])
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("source", type=Path, help="llama.cpp's source")
@@ -309,13 +319,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path(__file__).parent)
     parser.add_argument("--seed", type=int, default=1)
     arguments = parser.parse_args()
-    sys.path[:0] = [str(arguments.source), str(arguments.source / "gguf-py")]
-    torch.set_grad_enabled(False)
-    torch.set_num_threads(1)
-
-    tokenizer = make_tokenizer()
-    texts = [tokenizer.decode([token], skip_special_tokens=True) for token in range(VOCAB)]
-    printable = torch.tensor([text != "" and text.isascii() and text.isprintable() for text in texts])
+    printable = prepare(arguments.source)
     arguments.out.mkdir(parents=True, exist_ok=True)
     for name in arguments.only:
         write_reference(name, arguments.seed, printable, arguments.out)

@@ -19,6 +19,7 @@ mod hub;
 mod idle;
 mod lifecycle;
 mod parking;
+mod pictures;
 mod pipeline;
 mod pool;
 mod profiles;

@@ -4,15 +4,15 @@ use serde::Deserialize;
 
 use crate::common::{Completion, Device, Process, Server, Token, models};
 
-const TOLERANCE: f32 = 0.001;
+pub const TOLERANCE: f32 = 0.001;
 /// The references have proposals up to this depth.
 const DRAFT_DEPTH: usize = 3;
 
 #[derive(Deserialize)]
-struct Reference {
-    prompt: Vec<u32>,
-    tokens: Vec<u32>,
-    text: String,
+pub struct Reference {
+    pub prompt: Vec<u32>,
+    pub tokens: Vec<u32>,
+    pub text: String,
     top: Vec<Top>,
     /// The draft layer's proposals at the token after each of `tokens`.
     #[serde(default)]
@@ -35,7 +35,7 @@ impl Reference {
 
     /// The largest distance of a reference logprob from ours for the same id. It is infinite for an id
     /// that we lack, and for a NaN.
-    fn largest_error(&self, tokens: &[Token]) -> f32 {
+    pub fn largest_error(&self, tokens: &[Token]) -> f32 {
         assert_eq!(tokens.len(), self.top.len());
         let errors = tokens.iter().zip(&self.top).flat_map(|(token, top)| {
             top.ids.iter().zip(&top.logprobs).map(|(id, expected)| {

@@ -29,7 +29,9 @@ pub async fn routes(front: Front) -> axum::Router {
             .register_encoded_file_descriptor_set(v1::DESCRIPTORS)
             .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
     };
-    let inference = InferenceServer::new(front.clone()).max_decoding_message_size(limits::BODY_BYTES);
+    // The transport has held the message to `Bounds::body_bytes` by then.
+    let inference =
+        InferenceServer::new(front.clone()).max_decoding_message_size(limits::BODY_BYTES_WITH_PICTURES);
     let built = "the descriptors are compiled in";
     let v1 = reflection().build_v1().expect(built).max_decoding_message_size(limits::HEAD_BYTES);
     let v1alpha = reflection().build_v1alpha().expect(built).max_decoding_message_size(limits::HEAD_BYTES);

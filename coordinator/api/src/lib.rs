@@ -23,3 +23,4 @@ pub use error::Error;
 pub use limits::Bounds;
 pub use server::{BindError, Server, ServerOptions};
 pub use service::{Generation, Service, ServiceOptions};
+pub use terrace_picture::Sizing as PictureSizing;

@@ -7,6 +7,9 @@ use nix::sys::resource::{Resource, getrlimit};
 use crate::Error;
 
 pub const BODY_BYTES: usize = 8 << 20;
+/// With `--vision`. The largest picture fits in base64.
+pub const BODY_BYTES_WITH_PICTURES: usize = 48 << 20;
+pub const PICTURES: usize = 256;
 pub const MESSAGES: usize = 4096;
 pub const TOOLS: usize = 512;
 /// With the namespace.
@@ -51,6 +54,8 @@ const KEPT_DESCRIPTORS: u64 = 48;
 pub struct Bounds {
     /// HTTP and gRPC together.
     pub connections: usize,
+    /// A body, or a gRPC message.
+    pub body_bytes: usize,
     /// For bodies, and for output that has not been read.
     pub memory_bytes: usize,
     /// A connection without a complete request head is closed after this long.
@@ -63,12 +68,20 @@ pub struct Bounds {
     pub grace: Duration,
 }
 
+impl Bounds {
+    /// For a service with a vision tower.
+    pub fn with_pictures(self) -> Self {
+        Self { body_bytes: BODY_BYTES_WITH_PICTURES, memory_bytes: 2 * self.memory_bytes, ..self }
+    }
+}
+
 impl Default for Bounds {
     fn default() -> Self {
         let descriptors = getrlimit(Resource::RLIMIT_NOFILE).map_or(MOST_CONNECTIONS, |(soft, _)| soft);
         let spare = descriptors.saturating_sub((descriptors / 4).max(KEPT_DESCRIPTORS));
         Self {
             connections: spare.clamp(2, MOST_CONNECTIONS) as usize,
+            body_bytes: BODY_BYTES,
             memory_bytes: 160 << 20,
             // Longer than the minute for which nginx and most cloud balancers reuse a connection.
             idle_timeout: Duration::from_secs(75),

@@ -93,6 +93,7 @@ fn the_model_describes_itself_on_both_protocols() {
         eos_token: Some("<|im_end|>".into()),
         chat_sampling: Some(v1::Sampling::default()),
         parallel: 1,
+        supports_images: false,
     };
     assert_eq!(
         site.wait(InferenceClient::new(site.channel()).model(v1::ModelRequest {})).unwrap().into_inner(),

@@ -23,6 +23,12 @@ pub(crate) const MAX_CONTEXT_TOKENS: usize = 1 << 24;
 pub struct Settings {
     /// A GGUF file.
     pub model: PathBuf,
+    /// Pictures are wanted. The caller finds `mmproj` if that is unset.
+    pub vision: bool,
+    /// The GGUF file with the vision tower.
+    pub mmproj: Option<PathBuf>,
+    /// A larger picture is scaled down to this many tokens.
+    pub image_max_tokens: usize,
     /// Where expert profiles are kept. Without one, only `expert_profile` is.
     pub state_dir: Option<PathBuf>,
     /// Where compiled kernels are kept.
@@ -97,6 +103,8 @@ pub struct TestSettings {
     pub fault_on_token: Option<u32>,
     /// A card does not forecast the next layer's experts.
     pub no_forecast: bool,
+    /// Each picture's embeddings replace this file's contents, as f32.
+    pub dump_embeddings: Option<PathBuf>,
 }
 
 impl Default for Settings {
@@ -104,6 +112,9 @@ impl Default for Settings {
         let policy = Policy::default();
         Self {
             model: PathBuf::new(),
+            vision: false,
+            mmproj: None,
+            image_max_tokens: 4096,
             state_dir: None,
             cache_dir: PathBuf::new(),
             devices: vec![Device::Auto],
@@ -162,6 +173,7 @@ impl Settings {
         within("--threads", self.threads.unwrap_or(1), 1..=1024)?;
         within("--max-context", self.max_context.tokens().unwrap_or(2), 2..=MAX_CONTEXT_TOKENS)?;
         within("--vram-reserve-mib", self.vram_reserve_mib, 0..=1 << 30)?;
+        within("--image-max-tokens", self.image_max_tokens, 1..=16_384)?;
         within("--parallel", self.parallel, 1..=256)?;
         within("--max-queue", self.max_queue, 0..=1 << 20)?;
         within("--adapt-every", self.adapt_every, 1..=1 << 20)?;
@@ -180,6 +192,19 @@ impl Settings {
 
     /// Opens the model as the workers will, and settles `Mtp::Auto`.
     pub fn open_model(&mut self) -> Result<Model> {
+        let model = self.open_language_model()?;
+        match &self.mmproj {
+            Some(path) => model.with_projector(path).context("cannot load the vision tower"),
+            None => Ok(model),
+        }
+    }
+
+    /// Whether a projector is to be found beside the model.
+    pub fn lacks_projector(&self) -> bool {
+        self.vision && self.mmproj.is_none()
+    }
+
+    fn open_language_model(&mut self) -> Result<Model> {
         let options = Options { direct_ngrams: self.ple_io == PleIo::Direct, ..Options::default() };
         let plain = Model::open_with(&self.model, &options)?;
         let files = plain.files().clone();

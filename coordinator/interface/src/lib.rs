@@ -1,6 +1,7 @@
 //! What the front of the coordinator (API, text) and its back (scheduler, supervisor) say to each other.
 
 mod error;
+mod picture;
 mod request;
 mod status;
 
@@ -8,6 +9,7 @@ use std::future::Future;
 use std::pin::Pin;
 
 pub use error::Error;
+pub use picture::{Picture, PictureHash, PixelSource};
 pub use request::{Constraint, Finish, Logprobs, Output, Request, Sampling};
 pub use status::*;
 use tokio::sync::{mpsc, watch};

@@ -1,10 +1,12 @@
 //! A request in tokens, and what comes back.
 
-use crate::{Error, Limits};
+use crate::{Error, Limits, Picture};
 
 #[derive(Default)]
 pub struct Request {
     pub prompt: Vec<u32>,
+    /// In order. Text follows each.
+    pub pictures: Vec<Picture>,
     /// The offsets in `prompt`, ascending, at which a user's turn starts or ends. Later prompts tend to diverge from
     /// this one there, so a recurrent model saves its state. They change no answer.
     pub turn_boundaries: Vec<usize>,
@@ -110,6 +112,10 @@ impl Request {
         }
         if tokens + usize::from(self.max_tokens > 0) > context_tokens {
             return Err(Error::PromptTooLong { tokens, context_tokens });
+        }
+        let starts = self.pictures.iter().skip(1).map(|next| next.start).chain([tokens]);
+        if self.pictures.iter().zip(starts).any(|(picture, next)| picture.positions().end >= next) {
+            return Err(Error::Invalid("a picture in the prompt has no text after it".into()));
         }
         let s = &self.sampling;
         let mut ids =

@@ -105,6 +105,11 @@ pub struct RequestCounts {
     pub prompt_tokens: u64,
     pub cached_tokens: u64,
     pub generated_tokens: u64,
+    /// The pictures that the vision tower has encoded, and its time for them.
+    #[serde(default)]
+    pub encoded_images: u64,
+    #[serde(default)]
+    pub encoding_ns: u64,
 }
 
 /// Totals over the decode windows, in nanoseconds.

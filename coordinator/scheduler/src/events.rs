@@ -1,7 +1,7 @@
 //! What goes into the scheduler, and what comes out.
 
 use terrace_ids::{Helper, WindowId, WorkerId};
-use terrace_interface::{Error, Output};
+use terrace_interface::{Error, Output, Picture};
 use terrace_protocol::{Finished, Landed, Park, Parked, Proposal, Report, Round, Window};
 
 use crate::{RequestId, Sampled, SamplingJob};
@@ -46,6 +46,8 @@ pub enum Event<'a> {
     },
     /// Answers one job of an [`Action::Sample`].
     Sampled(Sampled),
+    /// Answers [`Action::Decode`].
+    Decoded(Result<Vec<u8>, Error>),
     /// Starts no window until as many `Resume`s have come as `Pause`s.
     Pause,
     Resume,
@@ -85,6 +87,8 @@ pub enum Action {
     /// Run each job on another thread, since a grammar may be slow, and answer with [`Event::Sampled`]. Other requests
     /// go on meanwhile. A request whose answer comes before the next `poll_action` misses no window.
     Sample(Vec<SamplingJob>),
+    /// Get the picture's pixels on another thread, and answer with [`Event::Decoded`].
+    Decode(Picture),
     Output {
         request: RequestId,
         output: Output,

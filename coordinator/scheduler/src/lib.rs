@@ -4,6 +4,7 @@
 
 mod blame;
 mod draft;
+mod embeddings;
 mod events;
 mod loans;
 mod meter;
@@ -16,6 +17,7 @@ mod requests;
 mod sampler;
 mod sampling_job;
 mod scheduler;
+mod segments;
 mod sequence;
 mod settings;
 mod snapshots;

@@ -31,6 +31,9 @@ pub struct PoolLayout {
     pub workspace_offset: u64,
     /// For each of `Settings::chunk_tokens`.
     pub workspace_bytes: Vec<u64>,
+    /// On a stage with a vision tower: its workspaces in rising order, each for a picture of up to so many tokens. They
+    /// start at `workspace_offset` too, and all are clear of the pages.
+    pub picture_workspaces: Vec<Workspace>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -39,6 +42,8 @@ enum Loan {
     State(usize),
     /// By its index in `Settings::chunk_tokens`.
     Workspace(usize),
+    /// The first stage's workspace for a picture, by its size.
+    Picture(u64),
 }
 
 impl PoolLayout {
@@ -55,6 +60,7 @@ impl PoolLayout {
             Loan::Workspace(chunk) => {
                 self.workspace_offset..self.workspace_offset + self.workspace_bytes[chunk]
             }
+            Loan::Picture(bytes) => self.workspace_offset..self.workspace_offset + bytes,
         }
     }
 }
@@ -78,6 +84,15 @@ impl Settings {
         let (offset, bytes) = (pool.workspace_offset, pool.workspace_bytes[chunk]);
         Some(Workspace { offset, bytes, tokens: self.chunk_tokens[chunk] as u32 })
     }
+
+    pub(crate) fn picture_workspace(&self, tokens: usize) -> Option<Workspace> {
+        self.pools
+            .first()?
+            .picture_workspaces
+            .iter()
+            .copied()
+            .find(|workspace| tokens <= workspace.tokens as usize)
+    }
 }
 
 pub(crate) struct Loans {
@@ -89,6 +104,8 @@ pub(crate) struct Loans {
     /// For each state slot that is lent, the count of windows at its last use.
     states: Vec<Option<u64>>,
     workspace: Option<usize>,
+    /// A picture's workspace: the one that is wanted, and the one in `lent`.
+    picture: [Option<Loan>; 2],
     /// The last window that was planned could not start, and will want its workspace again.
     is_awaited: bool,
     /// The windows that have had a verdict.
@@ -105,11 +122,18 @@ impl Loans {
             pages_end: 0,
             states: vec![None; settings.state_slots],
             workspace: None,
+            picture: [None; 2],
             is_awaited: false,
             windows: 0,
             marks: [0; 2],
             settings,
         }
+    }
+
+    /// For the next `settle`: the tokens of the picture that needs a workspace, if one does.
+    pub fn borrow_for_picture(&mut self, tokens: Option<usize>) {
+        let workspace = tokens.and_then(|tokens| self.settings.picture_workspace(tokens));
+        self.picture[0] = workspace.map(|workspace| Loan::Picture(workspace.bytes));
     }
 
     /// Borrows what has come into use, and returns what has gone out of use. `tokens` are those of a window that is
@@ -131,6 +155,8 @@ impl Loans {
             let now = if is_used { Some(self.windows) } else { last_use.filter(is_recent) };
             has_changed |= std::mem::replace(last_use, now).is_some() != now.is_some();
         }
+        let [picture, lent_picture] = &mut self.picture;
+        has_changed |= std::mem::replace(lent_picture, *picture) != *picture;
         let workspace = self.wanted_workspace(tokens, requests, pipeline);
         if std::mem::replace(&mut self.workspace, workspace) != workspace || has_changed {
             self.update(requests, residency);
@@ -162,6 +188,7 @@ impl Loans {
         let wanted: BTreeSet<_> = (requests.pool.held().map(Loan::Page))
             .chain(states.map(Loan::State))
             .chain(self.workspace.map(Loan::Workspace))
+            .chain(self.picture[0])
             .collect();
         residency.change_loans(
             wanted.difference(&self.lent).flat_map(|&loan| self.ranges(loan)),
@@ -172,7 +199,8 @@ impl Loans {
 
     /// Each stage, and the loan's memory there.
     fn ranges(&self, loan: Loan) -> impl Iterator<Item = (usize, Range<u64>)> {
-        self.settings.pools.iter().map(move |pool| pool.range(loan)).enumerate()
+        let stages = if let Loan::Picture(_) = loan { 1 } else { self.settings.pools.len() };
+        self.settings.pools.iter().take(stages).map(move |pool| pool.range(loan)).enumerate()
     }
 
     fn displaces_experts(&self, loan: Loan, residency: &Residency) -> bool {

@@ -6,6 +6,7 @@ use terrace_ids::{PAGE_TOKENS, WindowId};
 use terrace_interface::KvUse;
 
 use crate::Settings;
+use crate::segments::{PageContent, Segments};
 
 /// A sequence's pages, from position 0.
 #[derive(Default)]
@@ -27,8 +28,8 @@ impl<Id> BlockTable<Id> {
 #[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
 pub(crate) struct Prefix(pub u64);
 
-/// A page's content is fixed by the prefix before it and its own tokens.
-type Key = (Prefix, [u32; PAGE_TOKENS]);
+/// A page's keys and values are fixed by the prefix before it and its own content.
+type Key = (Prefix, PageContent);
 
 #[derive(Clone, Default)]
 struct Page {
@@ -125,10 +126,10 @@ impl<Id: Copy + Default + Ord + From<u32> + Into<usize>> PagePool<Id> {
         !self.retiring.is_empty()
     }
 
-    /// The leading pages of `tokens` that the prefix cache has. The table holds no reference to them.
-    pub fn cached(&self, tokens: &[u32]) -> BlockTable<Id> {
-        let found = tokens.as_chunks().0.iter().scan(Prefix::default(), |before, page_tokens| {
-            self.cache.get(&(*before, *page_tokens)).copied().inspect(|&(_, prefix)| *before = prefix)
+    /// The leading pages of `segments` that the prefix cache has. The table holds no reference to them.
+    pub fn cached(&self, segments: Segments<'_>) -> BlockTable<Id> {
+        let found = segments.pages(0).scan(Prefix::default(), |before, (_, content)| {
+            self.cache.get(&(*before, content)).copied().inspect(|&(_, prefix)| *before = prefix)
         });
         let (pages, prefixes) = found.unzip();
         BlockTable { pages, prefixes }
@@ -172,9 +173,9 @@ impl<Id: Copy + Default + Ord + From<u32> + Into<usize>> PagePool<Id> {
     }
 
     /// Adds the pages that `committed` fills to the prefix cache. Nothing writes to those again.
-    pub fn publish(&mut self, table: &mut BlockTable<Id>, committed: &[u32]) {
-        for (number, page_tokens) in committed.as_chunks().0.iter().enumerate().skip(table.prefixes.len()) {
-            let (page, key) = (table.pages[number], (table.prefix(), *page_tokens));
+    pub fn publish(&mut self, table: &mut BlockTable<Id>, committed: Segments<'_>) {
+        for (number, content) in committed.pages(table.prefixes.len()) {
+            let (page, key) = (table.pages[number], (table.prefix(), content));
             let prefix = match self.cache.get(&key) {
                 // The cache has this page or a copy in use, and a further copy stays private.
                 Some(&(copy, prefix)) if self.pages[copy.into()].references > 0 => {
@@ -191,19 +192,19 @@ impl<Id: Copy + Default + Ord + From<u32> + Into<usize>> PagePool<Id> {
                     Prefix(self.clock)
                 }
             };
-            self.pages[page.into()].key = Some(Box::new(key));
+            self.pages[page.into()].key = Some(Box::new(key.clone()));
             self.cache.insert(key, (page, prefix));
             table.prefixes.push(prefix);
         }
     }
 
-    /// Lengthens a table whose pages are all published by the further full pages of `tokens`, as far as there is room.
+    /// Lengthens a table whose pages are all published by the further full pages of `segments`, as far as there is room.
     /// Returns the indices in the table of those that the cache did not have: the caller has to fill them.
-    pub fn extend(&mut self, table: &mut BlockTable<Id>, tokens: &[u32]) -> Vec<usize> {
+    pub fn extend(&mut self, table: &mut BlockTable<Id>, segments: Segments<'_>) -> Vec<usize> {
         let mut new = Vec::new();
-        for (number, page_tokens) in tokens.as_chunks().0.iter().enumerate().skip(table.pages.len()) {
+        for (number, content) in segments.pages(table.pages.len()) {
             let end = (number + 1) * PAGE_TOKENS;
-            if let Some(&(page, _)) = self.cache.get(&(table.prefix(), *page_tokens)) {
+            if let Some(&(page, _)) = self.cache.get(&(table.prefix(), content)) {
                 self.reference(page);
                 table.pages.push(page);
             } else if self.grow(table, end) == end {
@@ -211,7 +212,7 @@ impl<Id: Copy + Default + Ord + From<u32> + Into<usize>> PagePool<Id> {
             } else {
                 break;
             }
-            self.publish(table, &tokens[..end]);
+            self.publish(table, segments.before(end));
         }
         new
     }
@@ -308,11 +309,15 @@ mod tests {
         (first..).take(pages * PAGE_TOKENS).collect()
     }
 
+    fn plain(tokens: &[u32]) -> Segments<'_> {
+        Segments { tokens, pictures: &[] }
+    }
+
     /// Runs a request to its end, and returns the pages that it found in the cache.
     fn run(pool: &mut Pool, tokens: &[u32]) -> usize {
-        let mut table = pool.allocate(tokens.len(), pool.cached(tokens)).unwrap();
+        let mut table = pool.allocate(tokens.len(), pool.cached(plain(tokens))).unwrap();
         let cached_pages = table.prefixes.len();
-        pool.publish(&mut table, tokens);
+        pool.publish(&mut table, plain(tokens));
         pool.release(table);
         cached_pages
     }
@@ -333,9 +338,9 @@ mod tests {
         let (pool, tokens) = (&mut Pool::new(3), text(0, 2));
         run(pool, &tokens[..PAGE_TOKENS]);
         let mut table = pool.allocate(tokens.len(), BlockTable::default()).unwrap();
-        pool.publish(&mut table, &tokens);
+        pool.publish(&mut table, plain(&tokens));
         run(pool, &text(1000, 1));
-        assert_eq!(pool.cached(&tokens).pages, table.pages);
+        assert_eq!(pool.cached(plain(&tokens)).pages, table.pages);
     }
 
     #[test]

@@ -8,6 +8,7 @@ use terrace_protocol::{BlockPair, Park};
 
 use crate::Settings;
 use crate::pages::{BlockTable, PagePool, Prefix};
+use crate::segments::Segments;
 use crate::sequence::Sequence;
 use crate::snapshots::{Reason, Snapshots};
 use crate::states::State;
@@ -88,10 +89,10 @@ impl Parking {
         !self.transfers.is_empty()
     }
 
-    pub fn find(&self, tokens: &[u32]) -> ParkedPrefix {
+    pub fn find(&self, segments: Segments<'_>) -> ParkedPrefix {
         let unlanded: HashSet<_> =
             self.saves().flat_map(|save| &save.park.pages).map(|pair| pair.in_ram).collect();
-        let cached = self.pool.cached(tokens);
+        let cached = self.pool.cached(segments);
         let matched_pages = cached.pages.iter().take_while(|page| !unlanded.contains(&page.0)).count();
         let has_landed = |&state: &HostState| !self.saves().any(|save| save.copies(state));
         let can_resume =
@@ -104,7 +105,8 @@ impl Parking {
     /// state after them goes into `sequence.state`.
     pub fn restore(&mut self, sequence: &mut Sequence, pages: usize, pool: &mut PagePool<PageId>) {
         let (host, end) = (&mut sequence.host, pages * PAGE_TOKENS);
-        self.pool.extend(&mut host.table, &sequence.tokens[..end]);
+        let segments = Segments { tokens: &sequence.tokens, pictures: &sequence.pictures };
+        self.pool.extend(&mut host.table, segments.before(end));
         self.snapshots.rank_along(&host.table.prefixes, &sequence.checkpoints);
         let states = self.snapshots.get(host.table.prefix()).map_or_else(Vec::new, |block| {
             sequence.state.iter_mut().for_each(|slot| slot.accepted_drafts = block.accepted_drafts);
@@ -120,7 +122,8 @@ impl Parking {
     /// Parks the pages that a sequence has filled since the last call, as far as there is room. `state` is the one
     /// after the last full page, if a window has just kept that.
     pub fn save(&mut self, sequence: &mut Sequence, mut state: State, pool: &mut PagePool<PageId>) {
-        let new = self.pool.extend(&mut sequence.host.table, &sequence.tokens[..sequence.committed_tokens]);
+        let segments = Segments { tokens: &sequence.tokens, pictures: &sequence.pictures };
+        let new = self.pool.extend(&mut sequence.host.table, segments.before(sequence.committed_tokens));
         let pages: Vec<_> = new.into_iter().map(|page| block_pair(sequence, page)).collect();
         let is_all_parked = sequence.host.table.pages.len() == sequence.committed_tokens / PAGE_TOKENS;
         let first = state.first().filter(|_| is_all_parked);

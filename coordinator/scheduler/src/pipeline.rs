@@ -4,8 +4,10 @@ use std::collections::VecDeque;
 use std::ops::Range;
 
 use terrace_ids::{Helper, WindowId};
+use terrace_interface::PictureHash;
 use terrace_protocol::{Finished, ScheduledSequence};
 
+use crate::sequence::Sequence;
 use crate::states::{self, StatePool, StateSlot};
 use crate::{Action, RequestId};
 
@@ -86,12 +88,22 @@ pub(crate) enum State {
     Held(Vec<Helper>),
 }
 
+/// What a window encodes that has a picture in place of sequences.
+#[derive(Clone, Copy)]
+pub(crate) struct PictureWindow {
+    /// The oldest request that waits for it.
+    pub request: RequestId,
+    pub hash: PictureHash,
+    pub tokens: usize,
+}
+
 pub(crate) struct InFlightWindow {
     pub id: WindowId,
     /// The stage that has the window now.
     pub stage: usize,
     pub state: State,
     pub sequences: Vec<Scheduled>,
+    pub picture: Option<PictureWindow>,
     /// Its tokens before sequences that follow were filled in. Its workspace is for that many.
     pub planned_tokens: usize,
     /// It was started before the verdict on the other window.
@@ -159,6 +171,15 @@ impl Pipeline {
         self.live_sequences().filter(|scheduled| scheduled.request == request).last()
     }
 
+    /// The first of a sequence's positions that is in no window yet.
+    pub fn next_position(&self, sequence: &Sequence) -> usize {
+        self.newest(sequence.id).map_or(sequence.committed_tokens, |scheduled| scheduled.positions().end)
+    }
+
+    pub fn picture(&self) -> Option<PictureWindow> {
+        self.windows.iter().find_map(|window| window.picture)
+    }
+
     /// Every window before this one has retired.
     pub fn oldest_id(&self) -> WindowId {
         self.windows.first().map_or(WindowId(self.last_id + 1), |window| window.id)
@@ -175,6 +196,7 @@ impl Pipeline {
             state: State::Running,
             planned_tokens: token_count(&sequences),
             sequences,
+            picture: None,
             is_ahead,
             uses_peer: false,
             started_ns: 0,
@@ -206,7 +228,9 @@ impl Pipeline {
                 .sequences
                 .iter_mut()
                 .for_each(|scheduled| scheduled.is_live &= scheduled.request != request);
-            if window.live_sequences().next().is_none() {
+            if window.live_sequences().next().is_none()
+                && window.picture.is_none_or(|own| own.request == request)
+            {
                 window.abort(actions);
             }
         }

@@ -9,9 +9,11 @@ use terrace_ids::{PAGE_TOKENS, PageId};
 use terrace_interface::RequestCounts;
 use terrace_protocol::Parked;
 
+use crate::embeddings::Embeddings;
 use crate::pages::{BlockTable, PagePool};
 use crate::parking::Parking;
 use crate::pipeline::Scheduled;
+use crate::segments::Segments;
 use crate::sequence::Sequence;
 use crate::snapshots::Checkpoints;
 use crate::states::StatePool;
@@ -23,6 +25,7 @@ pub(crate) struct Requests {
     pub pool: PagePool<PageId>,
     pub states: StatePool,
     pub parking: Parking,
+    pub embeddings: Embeddings,
     pub counts: RequestCounts,
     parallel: usize,
     /// Something has changed that may let a waiting request start. Finding out hashes every waiting prompt.
@@ -56,6 +59,7 @@ impl Requests {
             pool: PagePool::on_stages(settings),
             states: StatePool::new(settings),
             parking: Parking::new(settings),
+            embeddings: Embeddings::new(settings),
             counts: RequestCounts::default(),
             parallel: settings.parallel,
             may_admit: false,
@@ -128,7 +132,7 @@ impl Requests {
     }
 
     fn resumption(&self, sequence: &Sequence) -> Resumption {
-        let skippable = &sequence.tokens[..sequence.next_row()];
+        let skippable = sequence.segments().before(sequence.next_row());
         let (mut shared, parked) = (self.pool.cached(skippable), self.parking.find(skippable));
         let matched_pages = shared.pages.len().max(parked.matched_pages);
         let reusable_pages = self.states.reusable_pages(&shared.prefixes);
@@ -196,7 +200,8 @@ impl Requests {
         if self.states.has_states() && checkpoint.is_none() {
             return;
         }
-        self.pool.publish(&mut sequence.table, &sequence.tokens[..sequence.committed_tokens]);
+        let segments = Segments { tokens: &sequence.tokens, pictures: &sequence.pictures };
+        self.pool.publish(&mut sequence.table, segments.before(sequence.committed_tokens));
         if let Some(reason) = checkpoint.filter(|_| !sequence.state.is_empty()) {
             self.states.snapshot(&sequence.table.prefixes, &sequence.checkpoints, reason, &sequence.state);
         }

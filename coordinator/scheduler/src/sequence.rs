@@ -3,13 +3,14 @@
 use std::ops::Range;
 
 use terrace_ids::{HostPageId, PAGE_TOKENS, PageId, WindowId};
-use terrace_interface::{Output, PrefillProgress, Request};
+use terrace_interface::{Output, Picture, PrefillProgress, Request};
 use terrace_protocol::ScheduledSequence;
 
 use crate::blame::FaultCount;
 use crate::pages::BlockTable;
 use crate::pipeline::{FirstToken, Scheduled};
 use crate::sampler::{Rows, Sampler};
+use crate::segments::Segments;
 use crate::snapshots::Checkpoints;
 use crate::states::{State, StatePool, StateSlot};
 use crate::{Prediction, RequestId};
@@ -18,6 +19,7 @@ pub(crate) struct Sequence {
     pub id: RequestId,
     /// The prompt, then the answer so far. The client has been sent all of the answer.
     pub tokens: Vec<u32>,
+    pub pictures: Vec<Picture>,
     pub turn_boundaries: Vec<usize>,
     /// Every stage holds the K and V of this many of `tokens`. Only a verdict raises it, and a window
     /// writes only beyond it, so a window that is given up needs no undoing.
@@ -69,6 +71,7 @@ impl Sequence {
         Self {
             id,
             tokens: request.prompt,
+            pictures: request.pictures,
             turn_boundaries: request.turn_boundaries,
             committed_tokens: 0,
             table: BlockTable::default(),
@@ -85,6 +88,10 @@ impl Sequence {
             prompt_tokens,
             end_position: prompt_tokens.saturating_add(request.max_tokens).min(context_tokens) - 1,
         }
+    }
+
+    pub fn segments(&self) -> Segments<'_> {
+        Segments { tokens: &self.tokens, pictures: &self.pictures }
     }
 
     pub fn next_row(&self) -> usize {

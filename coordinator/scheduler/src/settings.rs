@@ -30,6 +30,8 @@ pub struct Settings {
     pub history_tokens: usize,
     /// The last stage has a draft layer, which proposes a further token for each output row.
     pub has_draft_layer: bool,
+    /// The most that is kept of pictures' embeddings, unless the next windows need more.
+    pub embedding_bytes: usize,
     /// The mean size of an expert.
     pub expert_bytes: u64,
     /// The most requests that run at once.
@@ -55,6 +57,7 @@ pub struct Settings {
 }
 
 impl Settings {
+    pub const EMBEDDING_BYTES: usize = 256 << 20;
     pub const DEFAULT_PARALLEL: usize = 4;
     pub const DEFAULT_QUEUE_LIMIT: usize = 64;
     pub const DEFAULT_SPEC_TOKENS: usize = 8;
@@ -76,6 +79,7 @@ impl Settings {
             parked_states: 0,
             history_tokens: 0,
             has_draft_layer: false,
+            embedding_bytes: Self::EMBEDDING_BYTES,
             expert_bytes,
             parallel: Self::DEFAULT_PARALLEL,
             queue_limit: Self::DEFAULT_QUEUE_LIMIT,

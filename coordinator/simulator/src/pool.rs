@@ -36,7 +36,13 @@ pub fn lay_out(scenario: &Scenario) -> (Plan, Settings) {
         };
         let workspace = workspace_offset..workspace_offset + largest_bytes;
         plan.share_pool(stage, 0, &[workspace, caches_end - caches.bytes()..caches_end]);
-        PoolLayout { caches, caches_end, workspace_offset, workspace_bytes: workspace_bytes.clone() }
+        PoolLayout {
+            caches,
+            caches_end,
+            workspace_offset,
+            workspace_bytes: workspace_bytes.clone(),
+            ..PoolLayout::default()
+        }
     };
     let pools = (0..settings.geometry.stages).map(pool).collect();
     (plan, Settings { pools, chunk_tokens, ..settings })

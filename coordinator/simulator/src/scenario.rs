@@ -150,6 +150,7 @@ pub fn request(number: usize) -> Request {
     prompt[prompt_tokens - 1] = random.below(VOCAB) as u32;
     Request {
         prompt,
+        pictures: Vec::new(),
         max_tokens: random.within(1..=48),
         sampling: Sampling {
             temperature: random.pick(&[0.0, 0.0, 0.8]),

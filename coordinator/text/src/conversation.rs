@@ -61,6 +61,8 @@ pub enum Part {
     },
     /// The name of a tool that a search for tools has found.
     ToolReference(String),
+    /// The place of a picture, for a model that has [`Text::picture_token`](crate::Text::picture_token).
+    Picture,
     /// Content that the model sees as a placeholder. The string says what it was, such as "image".
     Unreadable(String),
 }

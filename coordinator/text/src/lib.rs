@@ -24,8 +24,8 @@ pub use answer::{Decoder, Ending};
 use constraint::{Compiler, Gate};
 pub use conversation::{Chat, Effort, Message, Part, Role, Tool, ToolCall, ToolChoice};
 pub use error::Error;
-use prompt::Dialect;
 pub use prompt::{ChatFormat, Encoded, Prompt};
+use prompt::{Dialect, picture};
 pub use protocol::Event;
 pub use sampling::SamplingDefaults;
 pub use structure::Structure;
@@ -70,6 +70,13 @@ impl Text {
 
     pub fn sampling(&self) -> &SamplingDefaults {
         &self.sampling
+    }
+
+    /// The token that stands for a picture in a prompt.
+    pub fn picture_token(&self) -> Result<u32, Error> {
+        let lack =
+            || Error::Vocabulary(format!("pictures need the special tokens {}", picture::MARKERS.join(" ")));
+        picture::marker_tokens(&self.tokenizer).map(|[_, pad, _]| pad).ok_or_else(lack)
     }
 
     pub fn chat(&self) -> Result<&ChatFormat, Error> {

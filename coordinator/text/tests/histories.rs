@@ -223,6 +223,7 @@ proptest! {
                 match part {
                     Part::Document { title, text } => [title, text].into_iter().for_each(&mut number),
                     Part::Text(text) | Part::ToolReference(text) | Part::Unreadable(text) => number(text),
+                    Part::Picture => {}
                 }
             }
             message.calls.iter_mut().flat_map(|call| [&mut call.name, &mut call.arguments]).for_each(&mut number);

@@ -12,6 +12,7 @@ use terrace_sampler::NO_TOKEN;
 
 use super::input::embed;
 use super::passes::Work;
+use super::pictures;
 use super::state::Stage;
 
 /// A sequence for which the draft layer is to propose another token.
@@ -32,7 +33,12 @@ impl Stage {
     pub(super) fn draft_passes(&mut self, work: &mut Work<'_>) -> Result<()> {
         let began_ns = now_ns();
         self.inputs.iter_mut().for_each(Vec::clear);
-        self.embed_next(&work.input.following_tokens(&work.finished.tokens))?;
+        // A picture's token is the next of the one before it, unless it is its sequence's first in this window.
+        let offsets =
+            Vec::from_iter(work.input.batch.sequences.iter().flat_map(|sequence| 0..sequence.tokens));
+        let given = pictures::embeddings(&work.window.sequences, self.model.spec().hidden)?.into_iter();
+        let given = Vec::from_iter(given.filter(|&(at, _)| offsets[at] > 0).map(|(at, row)| (at - 1, row)));
+        self.embed_next(&work.input.following_tokens(&work.finished.tokens), &given)?;
         let mut chains = start_chains(work);
         self.pass(PassKind::DraftKvOnly, work)?;
 
@@ -69,7 +75,7 @@ impl Stage {
             (self.setup.sizes.geometry, banks_of(self.program.steps(kind).unwrap_or_default()));
         ensure!(work.exchanges + banks.len() <= geometry.exchanges, "a sequence asks for too many proposals");
 
-        self.embed_next(&Vec::from_iter(chains.iter().map(|chain| chain.next_token)))?;
+        self.embed_next(&Vec::from_iter(chains.iter().map(|chain| chain.next_token)), &[])?;
         // SAFETY: the pass that handed these over has ended, and only this thread starts another.
         let handed_over = unsafe { &*self.setup.board.residual(self.setup.stage(), work.window.id) };
         let hidden = &mut self.inputs[InputSource::Residual as usize];
@@ -91,10 +97,11 @@ impl Stage {
         self.pass(kind, work)
     }
 
-    fn embed_next(&mut self, tokens: &[u32]) -> Result<()> {
+    fn embed_next(&mut self, tokens: &[u32], given: &[(usize, &[u8])]) -> Result<()> {
         embed(
             &self.model,
             tokens,
+            given,
             self.model.spec().hidden,
             &mut self.inputs[InputSource::NextEmbedding as usize],
         )

@@ -10,6 +10,8 @@ use terrace_program::{Batch, OutputRow, Sequence, Tables};
 use terrace_protocol::{ScheduledSequence, Window};
 use terrace_sampler::NO_TOKEN;
 
+use super::pictures::rotary_positions;
+
 pub struct Input<'a> {
     sequences: &'a [ScheduledSequence],
     pub batch: Batch<'a>,
@@ -23,10 +25,7 @@ impl<'a> Input<'a> {
         for sequence in &window.sequences {
             batch.sequences.push(checked(sequence, sizes, tables.sliding_pages())?);
             tokens.extend(&sequence.tokens);
-            // Text lies at its position on every axis.
-            batch
-                .rotary
-                .extend((sequence.position..).take(sequence.tokens.len()).map(|position| [position; 3]));
+            batch.rotary.extend(rotary_positions(sequence));
             let rows = tokens.len() - sequence.outputs as usize..tokens.len();
             batch.outputs.extend(rows.map(|token| OutputRow { token, logits: sequence.logits }));
         }
@@ -126,12 +125,22 @@ fn checked<'a>(sequence: &'a ScheduledSequence, sizes: &Sizes, earlier_pages: us
     })
 }
 
-/// Makes `rows` each token's embedding, repeated to fill `width` values.
-pub fn embed(model: &Model, tokens: &[u32], width: usize, rows: &mut Vec<f32>) -> Result<()> {
-    let hidden = model.spec().hidden;
+/// Makes `rows` each token's embedding, repeated to fill `width` values. `given` has those that pictures give, in
+/// order, each with its token's index.
+pub fn embed(
+    model: &Model,
+    tokens: &[u32],
+    given: &[(usize, &[u8])],
+    width: usize,
+    rows: &mut Vec<f32>,
+) -> Result<()> {
+    let (hidden, mut given) = (model.spec().hidden, given.iter().peekable());
     rows.resize(tokens.len() * width, 0.0);
-    for (row, &token) in rows.chunks_exact_mut(width).zip(tokens) {
-        model.embed(token, &mut row[..hidden])?;
+    for (index, (row, &token)) in rows.chunks_exact_mut(width).zip(tokens).enumerate() {
+        match given.next_if(|(at, _)| *at == index) {
+            Some((_, bytes)) => bytemuck::cast_slice_mut(&mut row[..hidden]).copy_from_slice(bytes),
+            None => model.embed(token, &mut row[..hidden])?,
+        }
         (1..width / hidden).for_each(|copy| row.copy_within(..hidden, copy * hidden));
     }
     Ok(())

@@ -5,6 +5,7 @@ mod input;
 mod outbox;
 mod parking;
 mod passes;
+mod pictures;
 mod staging;
 mod state;
 mod table;
@@ -12,5 +13,6 @@ mod trunk;
 mod windows;
 
 pub use self::parking::Parking;
+pub use self::pictures::Encoder;
 pub use self::state::Stage;
 pub use self::trunk::largest_upload_bytes;

@@ -12,6 +12,7 @@ use terrace_sampler::{LOGIT_BLOCK, Row};
 
 use super::input::{Input, embed};
 use super::outbox::Outbox;
+use super::pictures;
 use super::staging::StoreOrFile;
 use super::state::Stage;
 
@@ -34,7 +35,8 @@ impl Stage {
         if self.setup.stage() == 0 {
             let (rows, width) =
                 (&mut self.inputs[InputSource::Residual as usize], self.setup.sizes.geometry.residual_width);
-            embed(&self.model, &work.input.tokens, width, rows)?;
+            let given = pictures::embeddings(&work.window.sequences, self.model.spec().hidden)?;
+            embed(&self.model, &work.input.tokens, &given, width, rows)?;
         }
         if self.ngram_width > 0 {
             work.input.ngram_rows(

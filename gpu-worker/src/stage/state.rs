@@ -14,6 +14,7 @@ use terrace_program::steps::InputSource;
 use terrace_protocol::{ParkingArea, Window, Workspace};
 
 use super::parking::Parking;
+use super::pictures::Encoder;
 use super::table::Table;
 use super::trunk;
 use crate::store::Store;
@@ -28,7 +29,8 @@ pub struct Stage {
     pub(super) table: Table,
     pub(super) staging: StagingArea,
     pub(super) store: Option<Arc<Store>>,
-    pool: Buffer,
+    pub(super) pool: Buffer,
+    pub encoder: Option<Encoder>,
     /// By `InputSource`: the rows that the host has looked up for the running pass.
     pub(super) inputs: [Vec<f32>; 3],
     /// The values in a token's n-gram rows; 0 unless the stage has the layer that takes them.
@@ -64,6 +66,7 @@ impl Stage {
             staging,
             store: None,
             pool: Buffer::default(),
+            encoder: None,
             inputs: Default::default(),
         })
     }

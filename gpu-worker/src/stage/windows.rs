@@ -71,6 +71,9 @@ impl Stage {
     fn run(&mut self, window: &Window, can_run: bool, outbox: &mut Outbox) -> Result<Finished> {
         let started_ns = now_ns();
         self.table.apply(&window.table)?;
+        if let Some(picture) = &window.picture {
+            return self.encode(window, picture);
+        }
         let mut input =
             can_run.then(|| Input::new(window, &self.setup.sizes, &self.program.tables)).transpose()?;
         let has_head = self.setup.stage() + 1 == self.setup.sizes.geometry.stages;

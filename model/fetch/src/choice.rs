@@ -1,5 +1,7 @@
 //! Which files of a folder or a repository make up the model that was asked for.
 
+use std::cmp::Reverse;
+
 use terrace_model::gguf::ShardName;
 
 use crate::convert;
@@ -10,6 +12,8 @@ const DEFAULT_QUANTS: [&str; 2] = ["Q4_K_M", "Q8_0"];
 /// Parts of the paths of companions, which come with a model but are not one: vision projectors, importance
 /// matrices, and the draft models of speculative decoding.
 const COMPANIONS: [&str; 6] = ["mmproj", "imatrix.gguf", "/mtp-", "/dflash-", "/eagle3-", "/dspark-"];
+/// The types of a vision projector, the most wanted first.
+const PROJECTOR_TYPES: [&str; 4] = ["F16", "BF16", "F32", "Q8_0"];
 /// Marks Unsloth's own mix of types, which a repository may offer beside the plain one of the same name.
 const DYNAMIC_QUANT: &str = "UD-";
 
@@ -56,6 +60,22 @@ pub(crate) fn choose(place: &str, names: &[&str], quant: Option<&str>) -> Result
         }
         ([], _) => Err(Error::NoModel(place)),
     }
+}
+
+/// The vision projector among `names` for the model with this file name. A folder may hold several models' projectors,
+/// so the one whose name starts most like the model's comes first, and one that names no model next.
+pub(crate) fn choose_projector(place: &str, names: &[&str], model: &str) -> Result<Vec<String>> {
+    let letters = |name: &str| name.to_lowercase().replace(|letter: char| !letter.is_alphanumeric(), "");
+    let rank = |file: &GgufModel| {
+        let name = file.stem.rsplit('/').next().unwrap_or_default();
+        let own = letters(&name.replace(file.label(), "")).replace("mmproj", "").replace("model", "");
+        let common = own.chars().zip(letters(model).chars()).take_while(|(a, b)| a == b).count();
+        let kind = PROJECTOR_TYPES.iter().position(|kind| file.label().eq_ignore_ascii_case(kind));
+        (common < own.len(), Reverse(common), kind.unwrap_or(usize::MAX))
+    };
+    let projectors =
+        gguf_models(names).into_iter().filter(|file| file.stem.to_lowercase().contains("mmproj"));
+    projectors.min_by_key(rank).map(|file| file.files()).ok_or_else(|| Error::NoProjector(place.into()))
 }
 
 /// Each GGUF model and companion among `names`: a short `QUANT` that chooses it, and its files.

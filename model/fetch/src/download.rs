@@ -25,12 +25,17 @@ pub(crate) struct Download {
 }
 
 impl Download {
-    /// Asks the hub what `name` stands for now.
-    pub(crate) fn prepare(hub: &Hub, cache: &Cache, name: HubName) -> Result<Self> {
+    /// Asks the hub what `name` stands for now, and lets `choose` pick among its files.
+    pub(crate) fn prepare(
+        hub: &Hub,
+        cache: &Cache,
+        name: HubName,
+        choose: impl FnOnce(&Snapshot) -> Result<Choice>,
+    ) -> Result<Self> {
         let commit = hub.commit(name.repository, name.revision())?;
         let mut snapshot = cache.snapshot(name.repository, &commit);
         snapshot.manifest.listing = hub.list(name.repository, &commit)?;
-        let choice = snapshot.choose(name.quant)?;
+        let choice = choose(&snapshot)?;
         let mut others = cache.snapshots(name.repository, name.revision());
         others.retain(|other| other.files_dir != snapshot.files_dir);
         let download =

@@ -35,6 +35,8 @@ pub enum Error {
     Download { url: String, cause: String },
     #[error("the download of {url} was discarded: expected {expected}, got {actual}")]
     Corrupt { url: String, expected: String, actual: String },
+    #[error("{0} has no vision projector (a file such as mmproj-F16.gguf): name one with --mmproj")]
+    NoProjector(String),
     #[error("{endpoint} has no repository {repository} with a revision {revision}")]
     NoSuchRevision { repository: String, revision: String, endpoint: String },
     #[error("{0} needs the hub, but HF_HUB_OFFLINE is set")]

@@ -24,18 +24,20 @@ pub struct Headers {
     path: PathBuf,
     /// The folder that holds the sparse files, and the name of what they stand for.
     stand_in: Option<(TempDir, String)>,
+    pub projector: Option<Box<Headers>>,
 }
 
 impl Headers {
     pub(crate) fn of_file(path: &Path) -> Self {
-        Self { path: path.to_owned(), stand_in: None }
+        Self { path: path.to_owned(), stand_in: None, projector: None }
     }
 
     /// `fill` writes the sparse files into the folder that it is given, and returns the one to open.
     pub(crate) fn make(origin: &str, fill: impl FnOnce(&Path) -> Result<PathBuf>) -> Result<Self> {
         let dir = TempDir::with_prefix("terrace-headers-").at(&std::env::temp_dir())?;
         let filled = fill(dir.path());
-        let mut headers = Self { path: PathBuf::new(), stand_in: Some((dir, origin.to_owned())) };
+        let mut headers =
+            Self { path: PathBuf::new(), stand_in: Some((dir, origin.to_owned())), projector: None };
         headers.path = filled.map_err(|error| Error::Headers(headers.reword(&error.to_string())))?;
         Ok(headers)
     }
@@ -47,6 +49,7 @@ impl Headers {
 
     /// An error's message, with the model's own name in place of the temporary folder's.
     pub fn reword(&self, message: &str) -> String {
+        let message = &self.projector.as_ref().map_or_else(|| message.to_owned(), |own| own.reword(message));
         match &self.stand_in {
             Some((dir, origin)) => message.replace(&*dir.path().to_string_lossy(), origin),
             None => message.to_owned(),

@@ -178,3 +178,20 @@ fn a_file_larger_than_the_disk_is_refused_before_its_first_byte() {
     assert_fails(setup.resolve(""), "too little disk space");
     assert_eq!(setup.mock.downloads(), []);
 }
+
+#[test]
+fn a_projector_comes_with_its_model_if_it_is_wanted() {
+    let setup = Setup::with_files(&[FILE, "mmproj-BF16.gguf", "mmproj-F16.gguf", "mmproj-another-F16.gguf"]);
+    setup.resolve("").unwrap();
+    let library = setup.library.clone().with_projectors(true);
+    for missing_bytes in [FILE_BYTES as u64, 0] {
+        let mut located = library.locate(crate::mock::REPOSITORY).unwrap();
+        assert_eq!(located.download_bytes(), missing_bytes);
+        assert!(std::fs::read(located.fetch_projector().unwrap().unwrap()).unwrap() == content(2));
+    }
+    assert_eq!(setup.mock.downloads().len(), 2);
+
+    let setup = Setup::with_files(&[FILE]);
+    let located = setup.library.with_projectors(true).locate(crate::mock::REPOSITORY);
+    assert_fails(located.and_then(|located| located.fetch()), "owner/repo has no vision projector");
+}

@@ -121,6 +121,7 @@ impl Assembly {
             experts_used: self.experts_used,
             history_tokens: self.sources.ngrams.as_ref().map_or(0, |table| table.multipliers.len() - 1),
             program: self.builder.finish(),
+            tower: None,
         };
         Ok((spec, self.sources))
     }

@@ -24,9 +24,13 @@ pub(super) struct Loader<'a> {
 }
 
 impl<'a> Loader<'a> {
+    /// For a file that is no language model. It has no sizes of its own.
+    pub(super) fn of_keys(gguf: &'a Gguf, prefix: &'a str) -> Self {
+        Self { gguf, architecture: prefix, used: RefCell::default(), hidden: 0, heads: 0, experts: 0 }
+    }
+
     pub(super) fn new(gguf: &'a Gguf, architecture: &'a str) -> Result<Self> {
-        let used = RefCell::default();
-        let keys = Self { gguf, architecture, used, hidden: 0, heads: 0, experts: 0 };
+        let keys = Self::of_keys(gguf, architecture);
         let (hidden, heads) = (keys.size("embedding_length")?, keys.size("attention.head_count")?);
         let experts = keys.get("expert_count")?.unwrap_or(0);
 

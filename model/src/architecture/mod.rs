@@ -17,6 +17,7 @@ mod ollama;
 mod qwen35moe;
 mod qwen3moe;
 mod qwen3next;
+pub(crate) mod qwen3vl;
 mod qwen4exp;
 mod rope;
 mod scope;

@@ -1,4 +1,4 @@
-//! Copies of small F32 models, with the arithmetic of a quantized one.
+//! Copies of small F32 models, with other metadata or with the arithmetic of a quantized one.
 
 use std::fs::File;
 use std::io::{self, BufWriter};
@@ -11,11 +11,25 @@ use crate::{Gguf, Tensor};
 
 /// Writes the model `from` with its matrices in Q8_0, and lets `edit` change the metadata first.
 pub fn write_quantized(from: &Path, to: &Path, edit: impl FnOnce(&mut Header)) -> io::Result<()> {
+    write_copy(from, to, quantized, edit)
+}
+
+/// The same, with the tensors as they are.
+pub fn write_edited(from: &Path, to: &Path, edit: impl FnOnce(&mut Header)) -> io::Result<()> {
+    write_copy(from, to, |tensor| Ok((tensor.shape.ty, tensor.bytes()?)), edit)
+}
+
+fn write_copy(
+    from: &Path,
+    to: &Path,
+    convert: impl Fn(&Tensor) -> crate::Result<(TensorType, Vec<u8>)>,
+    edit: impl FnOnce(&mut Header),
+) -> io::Result<()> {
     let gguf = Gguf::open(from).map_err(io::Error::other)?;
     let (mut header, mut data) = (gguf.metadata(), Vec::new());
     for name in gguf.tensor_names() {
         let tensor = gguf.tensor(name).map_err(io::Error::other)?;
-        let (ty, bytes) = quantized(&tensor).map_err(io::Error::other)?;
+        let (ty, bytes) = convert(&tensor).map_err(io::Error::other)?;
         header.add_tensor(name, ty, &tensor.dims);
         data.extend(bytes);
     }

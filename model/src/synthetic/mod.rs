@@ -15,7 +15,7 @@ use std::path::Path;
 
 use terrace_format::TensorType;
 
-pub use self::copy::write_quantized;
+pub use self::copy::{write_edited, write_quantized};
 use self::plan::Plan;
 pub use self::vocabulary::VOCAB;
 use self::weights::Planned;

@@ -16,7 +16,8 @@ use crate::{
     command, event,
 };
 
-const MAX_MESSAGE_BYTES: usize = 64 << 20;
+/// A window may carry an embedding for each of its tokens.
+const MAX_MESSAGE_BYTES: usize = 1 << 30;
 
 pub trait Service: 'static {
     fn open(&mut self, request: OpenRequest) -> Result<DeviceInfo>;

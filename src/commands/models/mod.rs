@@ -102,7 +102,7 @@ impl Pull {
     async fn run(self) -> Result<()> {
         let (name, settings) =
             (self.name.unwrap_or_else(|| self.engine.model.clone()), self.engine.settings()?);
-        let (library, source) = (Library::from_env(&settings.cache_dir), name.clone());
+        let (library, source) = (preflight::library(&settings), name.clone());
         let mut located = spawn_blocking(move || library.locate_latest(&source)).await??;
         if !self.force {
             // A service may be holding the memory now, which this model would have in its place.
@@ -111,7 +111,7 @@ impl Pull {
         if let Some(commit) = located.commit() {
             info!("{name} is at commit {commit}; {} to download", Bytes(located.download_bytes()));
         }
-        let path = spawn_blocking(move || located.fetch()).await??;
+        let path = spawn_blocking(move || located.fetch_projector().and_then(|_| located.fetch())).await??;
         terminal::print(format!("{}\n", path.display())).await
     }
 }

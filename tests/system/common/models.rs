@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
 use tempfile::TempPath;
-use terrace_model::gguf::Header;
+use terrace_model::gguf::{Gguf, Header, token_type};
 pub use terrace_model::synthetic::{Architecture, DraftHead, Mix, Synthetic, VOCAB};
 
 /// A model's file, which is removed when this is dropped.
@@ -31,6 +31,24 @@ pub fn apart(settings: Synthetic) -> (TempPath, TempPath) {
 pub fn quantized(name: &str) -> TempPath {
     let path = new_file();
     terrace_model::synthetic::write_quantized(&data(&format!("{name}.gguf")), &path, |_| ()).unwrap();
+    path
+}
+
+/// One of the models in `tests/data`, in which the last three ordinary tokens have become a picture's markers.
+pub fn seeing(name: &str) -> TempPath {
+    let (from, path) = (data(&format!("{name}.gguf")), new_file());
+    let gguf = Gguf::open(&from).unwrap();
+    let [mut tokens, mut merges]: [Vec<String>; 2] =
+        ["tokens", "merges"].map(|key| gguf.require(&format!("tokenizer.ggml.{key}")).unwrap());
+    let mut types: Vec<i32> = gguf.require("tokenizer.ggml.token_type").unwrap();
+    merges.truncate(merges.len() - 3);
+    for (id, marker) in (256 + merges.len()..).zip(["<|vision_start|>", "<|image_pad|>", "<|vision_end|>"]) {
+        (tokens[id], types[id]) = (marker.into(), token_type::CONTROL);
+    }
+    terrace_model::synthetic::write_edited(&from, &path, |header| {
+        header.set_bpe("qwen35", tokens, types, merges)
+    })
+    .unwrap();
     path
 }
 

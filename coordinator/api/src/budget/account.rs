@@ -185,6 +185,11 @@ pub fn hold(bytes: usize) -> Result<(), Error> {
     Account::current().map_or(Ok(()), |account| account.hold(bytes))
 }
 
+/// Keeps the current request's further work out of the lane of small requests.
+pub fn expect_slow_work() {
+    Account::current().inspect(|account| account.expect_work(lanes::SMALL_BYTES + 1));
+}
+
 /// Counts a schema before it is parsed. It is kept until the answer ends, and a batch has a copy for each prompt.
 pub fn hold_schema(json: &str) -> Result<(), Error> {
     hold(json.len() + cost::of_json_values(json.as_bytes()))

@@ -20,9 +20,10 @@ pub async fn receive(body: Body) -> Result<Bytes, Error> {
     let bytes = account.wait_for_client(read(&account, body)).await??;
     account.has_received_body.store(true, Ordering::Relaxed);
     let (estimate, body) = (if account.is_grpc { cost::of_grpc } else { cost::of_json }, bytes.clone());
+    let takes_pictures = account.bounds().body_bytes > limits::BODY_BYTES;
     let work_bytes = match bytes.len() <= QUICK_BYTES {
-        true => estimate(&body),
-        false => off_the_runtime(move || Ok(estimate(&body))).await?,
+        true => estimate(&body, takes_pictures),
+        false => off_the_runtime(move || Ok(estimate(&body, takes_pictures))).await?,
     };
     account.begin_preparing(work_bytes).await?;
     Ok(bytes)
@@ -30,9 +31,10 @@ pub async fn receive(body: Body) -> Result<Bytes, Error> {
 
 /// Memory is counted as the bytes arrive, so a client that only announces a large body holds none.
 async fn read(account: &Account, body: Body) -> Result<Bytes, Error> {
-    let limit_bytes = limits::BODY_BYTES + if account.is_grpc { limits::GRPC_PREFIX_BYTES } else { 0 };
+    let body_bytes = account.bounds().body_bytes;
+    let limit_bytes = body_bytes + if account.is_grpc { limits::GRPC_PREFIX_BYTES } else { 0 };
     let check_size = |bytes: u64| match bytes > limit_bytes as u64 {
-        true => Err(Error::BodyTooLarge { limit_bytes: limits::BODY_BYTES }),
+        true => Err(Error::BodyTooLarge { limit_bytes: body_bytes }),
         false => Ok(()),
     };
     check_size(body.size_hint().lower())?;

@@ -3,6 +3,10 @@
 
 /// Copies of the text in the parsed request, the template's input and output, and the tokens.
 const BYTES_PER_BYTE: usize = 12;
+/// A picture is only parsed and decoded.
+const BYTES_PER_PICTURE_BYTE: usize = 3;
+/// A shorter run of base64's characters may be a word.
+const LEAST_BASE64_BYTES: usize = 4096;
 const BYTES_PER_JSON_VALUE: usize = 96;
 /// The first allocation of an object or an array.
 const BYTES_PER_JSON_CONTAINER: usize = 400;
@@ -12,8 +16,13 @@ const BYTES_PER_PROTOBUF_FIELD: usize = 256;
 const PROTOBUF_DEPTH: u32 = 4;
 
 /// Punctuation counts inside strings too, since schemas and tool arguments are JSON within a string.
-pub fn of_json(body: &[u8]) -> usize {
-    body.len() * BYTES_PER_BYTE + of_json_values(body)
+pub fn of_json(body: &[u8], takes_pictures: bool) -> usize {
+    let is_base64 = |byte: &u8| byte.is_ascii_alphanumeric() || b"+/=-_\\".contains(byte);
+    let runs = if takes_pictures { body } else { &[] }.split(|byte| !is_base64(byte)).map(<[u8]>::len);
+    let picture_bytes: usize = runs.filter(|&bytes| bytes >= LEAST_BASE64_BYTES).sum();
+    (body.len() - picture_bytes) * BYTES_PER_BYTE
+        + picture_bytes * BYTES_PER_PICTURE_BYTE
+        + of_json_values(body)
 }
 
 /// What parsed JSON takes beyond its text.
@@ -26,15 +35,26 @@ pub fn of_json_values(json: &[u8]) -> usize {
     json.iter().map(cost).sum()
 }
 
-pub fn of_grpc(body: &[u8]) -> usize {
+pub fn of_grpc(body: &[u8], takes_pictures: bool) -> usize {
     let message = body.get(crate::limits::GRPC_PREFIX_BYTES..).unwrap_or_default();
-    of_json(body) + count_delimited_fields(message, PROTOBUF_DEPTH) * BYTES_PER_PROTOBUF_FIELD
+    let (mut bytes, mut counted) = (0, 0);
+    visit_delimited_fields(message, PROTOBUF_DEPTH, &mut |field| {
+        let is_picture = takes_pictures && terrace_picture::has_signature(field);
+        bytes += BYTES_PER_PROTOBUF_FIELD;
+        if is_picture {
+            let start = field.as_ptr().addr() - body.as_ptr().addr();
+            bytes += of_json(&body[counted..start], true) + field.len() * BYTES_PER_PICTURE_BYTE;
+            counted = start + field.len();
+        }
+        !is_picture
+    });
+    bytes + of_json(&body[counted..], takes_pictures)
 }
 
-/// Without the schema, a string that happens to read as a message counts as one, which only raises the count.
-fn count_delimited_fields(mut message: &[u8], depth: u32) -> usize {
+/// Goes through the fields in order, and into those for which `visit` says so. Without the schema, a string that
+/// happens to read as a message counts as one, which only raises the cost.
+fn visit_delimited_fields(mut message: &[u8], depth: u32, visit: &mut dyn FnMut(&[u8]) -> bool) {
     use prost::encoding::{DecodeContext, WireType, decode_key, decode_varint, skip_field};
-    let mut count = 0;
     while let Ok((tag, wire_type)) = decode_key(&mut message) {
         if wire_type == WireType::LengthDelimited {
             let length = decode_varint(&mut message).ok();
@@ -42,12 +62,12 @@ fn count_delimited_fields(mut message: &[u8], depth: u32) -> usize {
             else {
                 break;
             };
-            count +=
-                1 + if depth > 0 && !field.is_empty() { count_delimited_fields(field, depth - 1) } else { 0 };
+            if visit(field) && depth > 0 {
+                visit_delimited_fields(field, depth - 1, visit);
+            }
             message = rest;
         } else if skip_field(wire_type, tag, &mut message, DecodeContext::default()).is_err() {
             break;
         }
     }
-    count
 }

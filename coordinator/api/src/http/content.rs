@@ -81,12 +81,22 @@ fn part(mut part: Value) -> Kind {
         return Kind::Text(string(if is_bare_text { part["text"].take() } else { part }));
     };
     let has_text = part.get("text").is_some();
-    let mut take = |pointer| part.pointer_mut(pointer).map(Value::take).unwrap_or_default();
+    let mut take = |pointer: &str| part.pointer_mut(pointer).map(Value::take).unwrap_or_default();
     let document = |title, text| Kind::Document(Document { title, text });
     match kind.as_str() {
         "text" | "input_text" | "output_text" if has_text => Kind::Text(string(take("/text"))),
         "refusal" => Kind::Text(string(take("/refusal"))),
-        "image" | "image_url" | "input_image" | "computer_screenshot" => Kind::Unreadable("image".into()),
+        "image" | "image_url" | "input_image" | "computer_screenshot" => {
+            let mut first_of =
+                |pointers: &[&'static str]| pointers.iter().map(|at| take(at)).find(Value::is_string);
+            match first_of(&["/source/data", "/data"]) {
+                Some(base64) => inline_image(&string(base64)),
+                None => {
+                    let url = first_of(&["/image_url/url", "/image_url", "/source/url", "/url", "/image"]);
+                    Kind::ImageUrl(string(url.unwrap_or_default()))
+                }
+            }
+        }
         "audio" | "audio_url" | "input_audio" | "output_audio" => Kind::Unreadable("audio".into()),
         "video" | "video_url" | "input_video" => Kind::Unreadable("video".into()),
         "document" => {
@@ -114,8 +124,20 @@ fn data_url(name: String, url: &str) -> Kind {
     file(name, media_type, data)
 }
 
-/// A file of text is a document, and any other a placeholder.
+/// The service decodes it, and knows what to do if it cannot.
+fn inline_image(base64: &str) -> Kind {
+    Kind::ImageUrl(if base64.starts_with("data:") {
+        base64.into()
+    } else {
+        ["data:;base64,", base64].concat()
+    })
+}
+
+/// A file of text is a document, and any other but a picture is a placeholder.
 fn file(name: String, media_type: &str, base64: &str) -> Kind {
+    if media_type.starts_with("image/") {
+        return inline_image(base64);
+    }
     let is_text = media_type.starts_with("text/")
         || ["json", "xml", "yaml"].iter().any(|end| media_type.ends_with(end));
     match is_text.then(|| BASE64_STANDARD.decode(base64)) {

@@ -62,6 +62,11 @@ fn service(Status { state, workers, requests, .. }: &Status, page: &mut Page) ->
         "Tokens in prompts that were not computed again.",
         requests.cached_tokens,
     )?;
+    page.single(
+        "encoded_images_total",
+        "Pictures that the vision tower has encoded.",
+        requests.encoded_images,
+    )?;
     page.single("generated_tokens_total", "Tokens in answers.", requests.generated_tokens)
 }
 

@@ -64,7 +64,7 @@ pub async fn props(State(front): State<Front>) -> Result<Json<Value>, Error> {
         "chat_template_caps": {"supports_tools": model.supports_tools, "supports_tool_calls": model.supports_tools},
         "bos_token": model.bos_token.unwrap_or_default(),
         "eos_token": model.eos_token.unwrap_or_default(),
-        "modalities": {"vision": false, "audio": false},
+        "modalities": {"vision": model.supports_images, "audio": false},
         "build_info": concat!("terrace ", env!("CARGO_PKG_VERSION")),
     })))
 }

@@ -8,6 +8,7 @@ mod items;
 mod json;
 mod latency;
 mod model;
+mod pictures;
 mod prepare;
 mod store;
 mod tools;
@@ -22,12 +23,13 @@ pub(crate) use self::choices::{Batch, ChoicePart, Choices};
 pub use self::generation::Generation;
 pub(crate) use self::latency::Latencies;
 use self::model::Model;
+use self::pictures::Vision;
 use self::prepare::{Prepared, render};
 use self::store::Store;
 use crate::error::Error;
 use crate::limits;
 use crate::request_log::RequestLog;
-use crate::v1::{self, tokenize_request};
+use crate::v1::{self, generate_request, tokenize_request};
 
 /// What an operator sets on `terrace serve`.
 pub struct ServiceOptions {
@@ -50,12 +52,18 @@ impl Service {
         Self(Arc::new(Model {
             engine,
             text: Arc::new(text),
+            vision: None,
             name,
             chat_sampling: v1::Sampling::default(),
             parallel: 1,
             store: Arc::new(Store::new(limits::STORE_BYTES)),
             latencies: Latencies::default(),
         }))
+    }
+
+    /// For an engine with a vision tower. `token` is `Text::picture_token`.
+    pub fn with_vision(&self, sizing: crate::PictureSizing, token: u32) -> Self {
+        Self(Arc::new(Model { vision: Some(Arc::new(Vision::new(sizing, token))), ..Model::clone(&self.0) }))
     }
 
     pub fn with_options(&self, options: ServiceOptions) -> Self {
@@ -84,6 +92,7 @@ impl Service {
         log: Option<RequestLog>,
     ) -> Result<Generation, Error> {
         self.check_serving()?;
+        request.input.iter().for_each(|input| self.announce(input));
         let prepared =
             cancellable(&self.0, move |model, cancel| Prepared::new(model, request, cancel)).await?;
         choices::start(&self.0, &Arc::new(prepared), 0, log).await
@@ -96,17 +105,24 @@ impl Service {
         log: RequestLog,
     ) -> Result<Choices, Error> {
         self.check_serving()?;
+        batch.inputs.iter().for_each(|input| self.announce(input));
         Choices::start(self.0.clone(), batch, is_streamed, log).await
     }
 
     pub async fn tokenize(&self, request: v1::TokenizeRequest) -> Result<v1::TokenizeResponse, Error> {
         let input =
             request.input.ok_or_else(|| Error::Invalid("the request has no prompt or chat".into()))?;
+        if let tokenize_request::Input::Chat(chat) = &input {
+            pictures::announce(self.0.vision.as_deref(), chat);
+        }
         let ids = cancellable(&self.0, move |model, cancel| {
             let (tokenizer, limit) = (model.text.tokenizer(), limits::TOKENIZED_TOKENS);
             Ok(match input {
                 tokenize_request::Input::Chat(chat) => {
-                    render(model, chat, cancel)?.0.encode(tokenizer, limit, cancel)?.tokens
+                    let (prompt, album, _) = render(model, chat, cancel)?;
+                    let mut encoded = prompt.encode(tokenizer, limit, cancel)?;
+                    album.expand(&mut encoded)?;
+                    encoded.tokens
                 }
                 tokenize_request::Input::Prompt(prompt) => {
                     let specials = if request.specials_as_text { Specials::Text } else { Specials::Tokens };
@@ -133,6 +149,7 @@ impl Service {
     }
 
     pub async fn apply_template(&self, chat: v1::Chat) -> Result<String, Error> {
+        pictures::announce(self.0.vision.as_deref(), &chat);
         cancellable(&self.0, move |model, cancel| Ok(render(model, chat, cancel)?.0.text())).await
     }
 
@@ -159,6 +176,7 @@ impl Service {
             end_token_ids: tokenizer.end_tokens().into(),
             supports_chat: self.has_chat_template(),
             supports_tools: text.chat().is_ok_and(ChatFormat::supports_tools),
+            supports_images: self.0.vision.is_some(),
             chat_template: text.chat().map(ChatFormat::source).unwrap_or_default().into(),
             bos_token: tokenizer.bos().map(spelling),
             eos_token: tokenizer.eos().map(spelling),
@@ -194,6 +212,12 @@ impl Service {
         let watch = self.0.engine.health();
         let health = *watch.borrow();
         if health.is_serving() && watch.has_changed().is_err() { Health::Failed } else { health }
+    }
+
+    fn announce(&self, input: &generate_request::Input) {
+        if let generate_request::Input::Chat(chat) = input {
+            pictures::announce(self.0.vision.as_deref(), chat);
+        }
     }
 
     fn check_serving(&self) -> Result<(), Error> {

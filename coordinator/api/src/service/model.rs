@@ -6,6 +6,7 @@ use terrace_interface::Engine;
 use terrace_text::Text;
 
 use super::latency::Latencies;
+use super::pictures::Vision;
 use super::store::Store;
 use crate::v1;
 
@@ -13,6 +14,8 @@ use crate::v1;
 pub struct Model {
     pub engine: Arc<dyn Engine>,
     pub text: Arc<Text>,
+    /// Set if the engine has a vision tower.
+    pub vision: Option<Arc<Vision>>,
     /// As clients see it.
     pub name: String,
     /// For the sampling fields that a chat leaves out.

@@ -3,10 +3,11 @@
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use terrace_interface::{Request, Sampling};
+use terrace_interface::{Picture, Request, Sampling};
 use terrace_text::{CancellationToken, Prompt, Specials, Structure};
 
 use super::model::Model;
+use super::pictures::{self, Album};
 use super::store::{Conversation, PendingTurn};
 use super::tools::Toolbox;
 use super::{chat, json};
@@ -29,6 +30,7 @@ pub struct Prepared {
     pub logprobs: Option<usize>,
     /// Where the answer is stored, if it is.
     pub turn: Option<PendingTurn>,
+    pictures: Vec<Picture>,
     turn_boundaries: Vec<usize>,
     max_tokens: usize,
     sampling: Sampling,
@@ -94,15 +96,21 @@ impl Prepared {
         // A budget costs a grammar, so one that the answer cannot reach is dropped.
         chat.thinking_budget.take_if(|&mut budget| budget as usize >= self.max_tokens);
         self.toolbox = Arc::new(Toolbox::new(&chat.tools));
+        if model.vision.is_none() {
+            // They would only fill the store.
+            pictures::replace_by_placeholders(&mut chat.messages);
+        }
         let messages = (!store_as.is_empty()).then(|| chat.messages.clone());
-        let (prompt, earlier) = render(model, chat, cancel)?;
+        let (prompt, album, earlier) = render(model, chat, cancel)?;
         self.turn = messages.map(|messages| PendingTurn {
             id: store_as,
             created_at: unix_seconds(),
             earlier,
             messages,
         });
-        let encoded = prompt.encode(model.text.tokenizer(), model.engine.limits().context_tokens, cancel)?;
+        let mut encoded =
+            prompt.encode(model.text.tokenizer(), model.engine.limits().context_tokens, cancel)?;
+        self.pictures = album.expand(&mut encoded)?;
         (self.prompt, self.turn_boundaries) = (encoded.tokens, encoded.turn_boundaries);
         self.structure = prompt.structure;
         Ok(())
@@ -128,6 +136,7 @@ impl Prepared {
     fn unconstrained_request(&self) -> Request {
         Request {
             prompt: self.prompt.clone(),
+            pictures: self.pictures.clone(),
             turn_boundaries: self.turn_boundaries.clone(),
             max_tokens: self.max_tokens,
             sampling: self.sampling.clone(),
@@ -139,20 +148,20 @@ impl Prepared {
     }
 }
 
-/// A chat's prompt, and the stored conversation that it continues.
-pub fn render(
-    model: &Model,
+/// A chat's prompt, its pictures, and the stored conversation that it continues.
+pub fn render<'a>(
+    model: &'a Model,
     chat: v1::Chat,
-    cancel: &CancellationToken,
-) -> Result<(Prompt, Conversation), Error> {
+    cancel: &'a CancellationToken,
+) -> Result<(Prompt, Album<'a>, Conversation), Error> {
     let earlier = match chat.previous_response_id.as_str() {
         "" => Conversation::default(),
         id => model.store.get(id).map_err(|_| Error::PreviousNotStored(id.into()))?,
     };
     // A small body can continue a large conversation, which is copied for the template and again as the prompt.
     crate::budget::hold(2 * earlier.bytes())?;
-    let chat = chat::conversation(chat, &earlier)?;
-    Ok((model.text.chat()?.render(&chat, SystemTime::now(), cancel)?, earlier))
+    let (chat, album) = chat::conversation(chat, &earlier, model.vision.as_deref(), cancel)?;
+    Ok((model.text.chat()?.render(&chat, SystemTime::now(), cancel)?, album, earlier))
 }
 
 /// Absent fields are neutral: they leave the model's distribution as it is.

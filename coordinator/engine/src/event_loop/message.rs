@@ -17,6 +17,8 @@ pub enum Message {
     Cancel(RequestId),
     /// The result of a sampling job that `dispatch` did not wait for.
     Sampled(Sampled),
+    /// A picture's pixels.
+    Decoded(Result<Vec<u8>, Error>),
     Status(oneshot::Sender<Status>),
     ExpertMap(oneshot::Sender<ExpertMap>),
     Restart(String, oneshot::Sender<Result<(), Error>>),

@@ -158,6 +158,7 @@ impl EventLoop {
             }
             Message::Cancel(request) => self.serving.iter_mut().for_each(|serving| serving.cancel(request)),
             Message::Sampled(sampled) => self.schedule(Event::Sampled(sampled)),
+            Message::Decoded(pixels) => self.schedule(Event::Decoded(pixels)),
             Message::Status(reply) => {
                 let _ = reply.send(status::status(
                     self.health(),

@@ -1,6 +1,7 @@
 //! Connects the scheduler to the world: its actions become commands to workers, writes to the board, and outputs.
 
 use std::collections::{HashMap, VecDeque};
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use terrace_board::{Board, now_ns};
@@ -46,6 +47,7 @@ pub struct Serving {
     deliveries: VecDeque<Action>,
     inbox: Inbox,
     fault_on_token: Option<u32>,
+    dump_embeddings: Option<PathBuf>,
 }
 
 /// What the event loop must know of a delivery.
@@ -111,6 +113,7 @@ impl Serving {
             deliveries: VecDeque::new(),
             inbox,
             fault_on_token: settings.test.fault_on_token,
+            dump_embeddings: settings.test.dump_embeddings.clone(),
         }
     }
 
@@ -162,6 +165,12 @@ impl Serving {
     }
 
     fn finished(&mut self, stage: usize, finished: Finished) {
+        if let Some(path) = self.dump_embeddings.clone().filter(|_| !finished.embeddings.is_empty()) {
+            let rows = finished.embeddings.clone();
+            tokio::task::spawn_blocking(move || {
+                std::fs::write(&path, rows).inspect_err(|error| tracing::warn!("{}: {error}", path.display()))
+            });
+        }
         // SAFETY: the scheduler sends no window of this parity until it has handled this one, and then
         // only through `dispatch`, by when the slice is gone.
         let logits = unsafe { self.board.logits(finished.window) };
@@ -263,6 +272,12 @@ impl Serving {
                     sampling::run(jobs.into_iter().map(|job| || job.run()), late)
                         .into_iter()
                         .for_each(|sampled| self.handle(Event::Sampled(sampled)));
+                }
+                Action::Decode(picture) => {
+                    let inbox = self.inbox.clone();
+                    tokio::task::spawn_blocking(move || {
+                        drop(inbox.send(Message::Decoded(picture.source.pixels())))
+                    });
                 }
                 Action::Abort { stage, window } => self.board.abort(stage, window.0),
                 Action::AwaitRelease { stage, window, helper } => {

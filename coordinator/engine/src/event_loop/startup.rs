@@ -236,6 +236,7 @@ impl Startup {
             context_tokens: layout.context_tokens as u32,
             state_slots: layout.state_slots as u32,
             mtp_path: if let Mtp::File(path) = &settings.mtp { Some(text(path)?) } else { None },
+            mmproj_path: settings.mmproj.as_deref().filter(|_| id == PRIMARY).map(text).transpose()?,
             direct_ngrams: settings.ple_io == PleIo::Direct,
             no_forecast: settings.test.no_forecast,
         }))

@@ -48,6 +48,8 @@ pub struct Estimate {
     pub parking_tokens: usize,
     /// The RAM through which the workers exchange activations.
     pub mailbox_bytes: u64,
+    /// The RAM for the vision tower's weights, and for pictures' embeddings.
+    pub vision_bytes: u64,
     /// What `serve` would log at start-up.
     pub summary: Vec<String>,
     pub warnings: Vec<String>,
@@ -123,6 +125,7 @@ pub fn estimate(settings: &Settings, model: &Model, hardware: &Hardware) -> Resu
         parking_bytes: room.parking.bytes,
         parking_tokens: room.parking.pages * terrace_ids::PAGE_TOKENS,
         mailbox_bytes: layout.geometry.bulk_bytes(),
+        vision_bytes: room.vision_ram_bytes,
         summary: room.summary(&layout, &loaded, &plan),
         warnings: room.warnings(&layout, &plan),
     })

@@ -59,6 +59,8 @@ pub struct Layout {
     pub resident_pages: usize,
     /// Only `--prefill auto` makes larger chunks than this, and only where they pay.
     pub usual_chunk_tokens: usize,
+    /// The largest picture.
+    pub picture_tokens: usize,
     /// Zero unless the model is recurrent or has sliding windows.
     pub state_slots: usize,
     /// For each stage, the share of its misses that it reads in place. `None` balances link and CPU.
@@ -107,6 +109,7 @@ impl Layout {
             kv_pages: 0,
             resident_pages: 0,
             usual_chunk_tokens,
+            picture_tokens: settings.image_max_tokens,
             state_slots: state_slots(settings, spec, usual_chunk_tokens),
             pull_shares,
             parts: devices.iter().zip(cores::share(machine, &roles, settings)).map(part).collect(),

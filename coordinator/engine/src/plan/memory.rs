@@ -8,7 +8,7 @@ use terrace_model::Spec;
 use terrace_protocol::Loaded;
 use terrace_residency::{Budget, Plan, Sizing, StageSizing};
 
-use super::footprint::{StageNeeds, least_bytes, total_bytes};
+use super::footprint::{StageNeeds, least_bytes, total_bytes, vision_ram_bytes};
 use super::layout::{Assignment, Layout};
 use super::parking::ParkingPlan;
 use super::pool::{Pool, PoolSizing, chunk_tokens};
@@ -32,6 +32,8 @@ pub struct Room {
     /// `TestSettings::pool_spare`.
     spare_bytes: Option<u64>,
     pub(super) ram_bytes: u64,
+    /// Of that, for the vision tower and the pictures' embeddings.
+    pub(super) vision_ram_bytes: u64,
     /// The longest context that the model was trained for.
     pub(super) model_context_tokens: usize,
     pub(super) max_context: TokenLimit,
@@ -141,6 +143,7 @@ impl Room {
             reserve_bytes,
             spare_bytes: settings.test.pool_spare.map(|spare| spare.0),
             ram_bytes,
+            vision_ram_bytes: vision_ram_bytes(spec),
             model_context_tokens: spec.context_tokens,
             max_context: settings.max_context,
             parking: ParkingPlan::new(spec, settings.kv, settings.park_ram.0.min(left_bytes)),

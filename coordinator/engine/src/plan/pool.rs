@@ -62,7 +62,8 @@ impl PoolSizing<'_> {
             None => (slot_bytes + needs.least_pool_bytes(), 0, slot_bytes),
             Some(most_bytes) => {
                 // Memory that the experts leave serves the usual workspace first, and then the caches.
-                let usual_bytes = needs.workspace_bytes(layout.usual_chunk_tokens);
+                let usual_bytes =
+                    needs.workspace_bytes(layout.usual_chunk_tokens).max(needs.largest_picture_bytes());
                 let apart_bytes =
                     usual_bytes + slot_bytes + caches.bytes().next_multiple_of(PLACE_ALIGN_BYTES);
                 let bytes = apart_bytes.min(most_bytes - most_bytes % PLACE_ALIGN_BYTES);
@@ -76,14 +77,22 @@ impl PoolSizing<'_> {
             ]
         };
         let [pages, states] = lent(caches.pages, caches.states);
-        let workspace = workspace_offset..workspace_offset + workspace_bytes.last().copied().unwrap_or(0);
+        let largest_bytes = workspace_bytes.last().copied().unwrap_or(0).max(needs.largest_picture_bytes());
+        let workspace = workspace_offset..workspace_offset + largest_bytes;
+        let picture_workspaces = needs.picture_workspaces(workspace_offset);
         experts.share_pool(stage, slots_offset, &[pages, states, workspace]);
         // With sliding windows a request has its pages instead, and the one that it writes.
         let states = DECODING_STATES.max(needs.sliding_pages() + 1);
         let beside = |tokens: usize| experts.slots_beside(stage, &lent(tokens.div_ceil(PAGE_TOKENS), states));
         Pool {
             bytes,
-            layout: PoolLayout { caches, caches_end: bytes, workspace_offset, workspace_bytes },
+            layout: PoolLayout {
+                caches,
+                caches_end: bytes,
+                workspace_offset,
+                workspace_bytes,
+                picture_workspaces,
+            },
             experts_in_conversation: beside(CONVERSATION_TOKENS.min(layout.context_tokens)),
             experts_at_full_context: beside(layout.context_tokens),
         }

@@ -101,6 +101,14 @@ impl Room {
                     contents +=
                         &format!("; keys and values beyond {tokens} tokens in {} of RAM", Bytes(bytes));
                 }
+                if let Some(largest) = pool.layout.picture_workspaces.last() {
+                    contents += &format!(
+                        "; pictures of up to {} tokens, in {} while one is encoded and {} of RAM",
+                        largest.tokens,
+                        Bytes(largest.bytes),
+                        Bytes(self.vision_ram_bytes)
+                    );
+                }
                 contents + &format!("; prompts in chunks of up to {} tokens", plan.prefill_tokens(layout))
             }
         };

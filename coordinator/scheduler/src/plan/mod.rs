@@ -44,11 +44,15 @@ impl<'a> Candidates<'a> {
         let mut candidates = Self::default();
         for sequence in requests.running.values().filter(|sequence| only.is_none_or(|id| id == sequence.id)) {
             let newest = pipeline.newest(sequence.id);
-            let position = newest.map_or(sequence.committed_tokens, |scheduled| scheduled.positions().end);
+            let (position, embeddings) = (pipeline.next_position(sequence), &requests.embeddings);
             match sequence.tokens.len().saturating_sub(position) {
                 _ if position == sequence.end_position()
                     || sequence.host.restoring.is_some()
-                    || sequence.is_sampling() => {}
+                    || sequence.is_sampling()
+                    || !embeddings
+                        .wanted(sequence, position)
+                        .iter()
+                        .all(|picture| embeddings.has(picture)) => {}
                 0 => candidates.awaiting.extend(newest),
                 1 => candidates.ready.push(sequence.id),
                 _ => {
@@ -91,7 +95,7 @@ impl Planner {
         let has_decodes = !(candidates.ready.is_empty() && candidates.awaiting.is_empty());
         let is_prefilling =
             pipeline.live_sequences().any(|scheduled| scheduled.first_token == FirstToken::Prefill);
-        if has_decodes && (is_prefilling || now_ns < self.decodes_until_ns) {
+        if has_decodes && (is_prefilling || self.is_decodes_turn(now_ns)) {
             candidates.prefills.retain(|(_, positions)| positions.len() <= SHORT_PREFILL_TOKENS);
         }
         let Some(decodes) = self.decodes(&candidates, requests) else { return Vec::new() };
@@ -131,12 +135,21 @@ impl Planner {
     /// Learns from a window that all stages have finished, and from the last stage's report.
     pub fn observe(&mut self, now_ns: u64, window: &InFlightWindow, report: &Report, gap_ns: Option<u64>) {
         if window.prefill_tokens() > 0 {
-            self.decodes_until_ns = now_ns + window.busy_ns / DECODE_TIME_DIVISOR;
+            self.give_decodes_a_turn(now_ns, window.busy_ns);
         } else {
             let gap_ns = gap_ns.filter(|_| !window.is_ahead);
             self.decode.cost.observe(window.tokens(), window.busy_ns.saturating_sub(report.draft_ns), gap_ns);
             self.decode.cost.observe_draft_layer(report);
         }
+    }
+
+    /// Prompts have held the stages for `busy_ns`.
+    pub fn give_decodes_a_turn(&mut self, now_ns: u64, busy_ns: u64) {
+        self.decodes_until_ns = now_ns + busy_ns / DECODE_TIME_DIVISOR;
+    }
+
+    pub fn is_decodes_turn(&self, now_ns: u64) -> bool {
+        now_ns < self.decodes_until_ns
     }
 
     /// Tells the drafter of a request's new token, the last of `tokens`.

@@ -1,11 +1,13 @@
 //! The scheduler's entry points, and the first half of a window's life: planning and dispatch.
 
+mod pictures;
 mod recovery;
 mod verdict;
 mod workers;
 
 use std::collections::VecDeque;
 
+use pictures::NextPicture;
 use terrace_ids::{PAGE_TOKENS, STATE_DRAFTS, WorkerId};
 use terrace_interface::{Error, Finish, Limits, Output, Request, Status};
 use terrace_protocol::Window;
@@ -27,6 +29,7 @@ pub struct Scheduler {
     loans: Loans,
     planner: Planner,
     pipeline: Pipeline,
+    next_picture: Option<NextPicture>,
     meter: Meter,
     /// By `WorkerId::index`.
     workers: Vec<Worker>,
@@ -70,6 +73,7 @@ impl Scheduler {
             loans: Loans::new(settings.clone()),
             planner: Planner::new(settings.clone()),
             pipeline: Pipeline::default(),
+            next_picture: None,
             meter: Meter::default(),
             workers: vec![Worker::default(); WorkerId::Stage(settings.geometry.stages).index()],
             actions: VecDeque::new(),
@@ -88,6 +92,13 @@ impl Scheduler {
     pub fn submit(&mut self, request: Request) -> Result<RequestId, Error> {
         let Settings { geometry, context_tokens, parallel, queue_limit, .. } = self.settings;
         request.check(Limits { vocab: geometry.vocab, context_tokens })?;
+        if request
+            .pictures
+            .iter()
+            .any(|picture| self.settings.picture_workspace(picture.grid.tokens()).is_none())
+        {
+            return Err(Error::Invalid("the service has no vision tower for a picture of this size".into()));
+        }
         if let Some(refusal) = &self.refusal {
             return Err(refusal.clone());
         }
@@ -96,6 +107,7 @@ impl Scheduler {
         }
         self.last_request += 1;
         let id = RequestId(self.last_request);
+        self.requests.embeddings.touch(&request.pictures);
         let sequence = Sequence::new(id, request, context_tokens);
         let has_nothing_to_run = sequence.is_at_limit();
         self.requests.enqueue(sequence);
@@ -123,6 +135,7 @@ impl Scheduler {
                 self.pipeline.release(helper, |in_flight| (in_flight.stage, in_flight.id) == (stage, window));
             }
             Event::Sampled(sampled) => self.sampled(sampled),
+            Event::Decoded(pixels) => self.decoded(pixels),
             Event::Pause => self.pauses += 1,
             Event::Resume => self.pauses = self.pauses.saturating_sub(1),
             Event::Drain => {
@@ -145,6 +158,7 @@ impl Scheduler {
                 self.dispatch(sequences);
             }
         }
+        self.drop_unwanted_picture();
         let has_lent = self.settle_loans(0);
         self.send_rounds();
         // A restore writes to pages and a state slot, so it waits for their memory as a window does.
@@ -200,7 +214,7 @@ impl Scheduler {
         if self.pipeline.windows.is_empty() {
             self.requests.reclaim_state_slots();
         }
-        if !self.pipeline.has_room() || self.residency.holds_window() {
+        if !self.pipeline.has_room() || self.residency.holds_window() || self.advance_picture() {
             return Vec::new();
         }
         self.planner.plan(self.now_ns, &mut self.requests, &self.pipeline)
@@ -208,6 +222,7 @@ impl Scheduler {
 
     /// True if the pages and states in use may be written, and the workspace for a new window of `tokens`.
     fn settle_loans(&mut self, tokens: usize) -> bool {
+        self.loans.borrow_for_picture(self.borrowing_picture());
         self.loans.settle(tokens, &self.requests, &self.pipeline, &mut self.residency)
     }
 
@@ -216,6 +231,7 @@ impl Scheduler {
         for scheduled in &mut sequences {
             let (sequence, newest) =
                 (&self.requests.running[&scheduled.request], self.pipeline.newest(scheduled.request));
+            self.requests.embeddings.fill_in(sequence, &mut scheduled.message);
             sequence.link(scheduled, newest, self.settings.history_tokens, &mut self.requests.states);
         }
         if !self.settle_loans(token_count(&sequences)) {
@@ -256,6 +272,7 @@ impl Scheduler {
                 && !in_flight.is_ahead
                 && in_flight.prefill_tokens() == 0,
             workspace: self.settings.workspace(stage, in_flight.planned_tokens),
+            picture: None,
         };
         self.actions.push_back(Action::Window { stage, window });
     }

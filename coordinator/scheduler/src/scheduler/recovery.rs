@@ -102,6 +102,12 @@ impl Scheduler {
             suspects.entry(scheduled.request).or_insert(scheduled.positions()).end =
                 scheduled.positions().end;
         }
+        if let Some(window) = self.pipeline.picture().filter(|_| worker == WorkerId::Stage(0))
+            && let Some(sequence) = self.requests.running.get(&window.request)
+        {
+            let picture = sequence.pictures.iter().rfind(|picture| picture.hash == window.hash);
+            suspects.extend(picture.map(|picture| (window.request, picture.positions())));
+        }
         suspects
     }
 }

@@ -24,6 +24,12 @@ impl Scheduler {
         if finished.aborted && self.pipeline.windows[index].state == State::Running {
             self.pipeline.abort_from(index, &mut self.actions);
         }
+        let window = &self.pipeline.windows[index];
+        match (window.picture, &window.state) {
+            (Some(picture), State::Running) => return self.encoded(index, picture.hash, finished),
+            (Some(_), _) => return self.leave_stage(index, false),
+            (None, _) => {}
+        }
         self.pipeline.follow(index, &finished, self.settings.history_tokens);
         let report = finished.report.unwrap_or_default();
         let mut record = self.record(index, report);

@@ -4,6 +4,7 @@ mod admission;
 mod faults;
 mod grammars;
 mod parking;
+mod pictures;
 mod recurrent;
 mod rig;
 mod sharing;

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use terrace_board::Geometry;
 use terrace_ids::{Helper, PAGE_TOKENS, WindowId, WorkerId};
-use terrace_interface::{Output, Request, Status};
+use terrace_interface::{Output, Picture, Request, Status};
 use terrace_protocol::{
     Finished, Landed, Park, Parked, Report, ScheduledSequence, Window, sample_window, with_rows,
 };
@@ -67,6 +67,7 @@ enum Step {
     Land,
     Release,
     Sample,
+    Decode,
     Restart(WorkerId),
 }
 
@@ -100,6 +101,7 @@ pub struct Rig {
     pub has_ram: bool,
     pub masks: Masks,
     jobs: VecDeque<SamplingJob>,
+    decoding: Option<Picture>,
     pub settings: Settings,
     stages: Vec<Stage>,
     /// Each stage's parking area.
@@ -147,6 +149,7 @@ impl Rig {
             has_ram: true,
             masks: Masks::Quick,
             jobs: VecDeque::new(),
+            decoding: None,
             areas: (0..stages).map(|_| Cache::new(&area)).collect(),
             spoiled: BTreeSet::new(),
             rounds: VecDeque::new(),
@@ -219,6 +222,7 @@ impl Rig {
             |(.., helper): &&(usize, WindowId, Helper)| !self.away.contains_key(&helper.worker());
         steps.extend(self.held.front().filter(can_answer).map(|_| Step::Release));
         steps.extend(self.jobs.front().filter(|_| self.masks != Masks::Stuck).map(|_| Step::Sample));
+        steps.extend(self.decoding.as_ref().map(|_| Step::Decode));
         if steps.is_empty() {
             return false;
         }
@@ -249,6 +253,10 @@ impl Rig {
             Step::Sample => {
                 let sampled = self.jobs.pop_front().unwrap().run();
                 self.handle(Event::Sampled(sampled));
+            }
+            Step::Decode => {
+                let pixels = self.decoding.take().unwrap().source.pixels();
+                self.handle(Event::Decoded(pixels));
             }
             Step::Restart(worker) => self.restart(worker),
         }
@@ -290,6 +298,7 @@ impl Rig {
                         .for_each(|job| self.scheduler.handle(self.now_ns, Event::Sampled(job.run())));
                 }
                 Action::Sample(jobs) => self.jobs.extend(jobs),
+                Action::Decode(picture) => assert!(self.decoding.replace(picture).is_none()),
                 Action::Record(record) => self.records.push(record),
             }
         }
@@ -313,6 +322,10 @@ impl Rig {
             assert!(scheduled.follows.is_none() || geometry.stages == 1);
             assert_eq!(scheduled.next_token.is_some(), scheduled.outputs == 0);
         }
+        let is_open = |other: &Window| self.stages.iter().any(|stage| stage.open.contains(&Some(other.id)));
+        let shares_a_workspace =
+            |other: &Window| is_open(other) && (other.picture.is_some() || window.picture.is_some());
+        assert!(!self.windows.iter().rev().take(3).any(shares_a_workspace), "a picture is not alone");
         assert!(stage > 0 || self.windows.last().is_none_or(|last| last.id < window.id));
         assert!(self.stages.iter().all(|stage| stage.open[window.id as usize % 2].is_none()));
         assert!(self.held.iter().all(|(_, held, _)| held.0 % 2 != window.id % 2), "a helper has the mailbox");
@@ -325,6 +338,12 @@ impl Rig {
         let mut window = stage.queue.pop_front().unwrap();
         let is_given_up = stage.aborts[window.id as usize % 2] >= window.id;
         let mut aborted = is_given_up && !finishes_anyway;
+        if let Some(picture) = &window.picture {
+            let embeddings = picture.pixels.clone();
+            let finished = Finished { window: window.id, aborted, embeddings, ..Finished::default() };
+            return stage.reports.push_back((finished, Vec::new()));
+        }
+        window.sequences.iter_mut().for_each(toy::show_pictures);
         let is_queued_ahead = window.sequences[0].follows.is_some();
         for scheduled in &mut window.sequences {
             aborted |= scheduled
@@ -392,6 +411,7 @@ impl Rig {
             use_counts: vec![1],
             report: Some(report),
             proposals,
+            ..Finished::default()
         };
         stage.last = (window, finished.clone());
         stage.reports.push_back((finished, logits));

@@ -77,6 +77,14 @@ pub fn proposals(tokens: &[u32], next: u32, drafting: &Drafting) -> Proposals {
     Proposals { list }
 }
 
+/// A picture has one pixel for each token. That is its embedding too, and stands for the token of that number.
+pub fn show_pictures(scheduled: &mut ScheduledSequence) {
+    for span in &scheduled.pictures {
+        let tokens = &mut scheduled.tokens[span.start.saturating_sub(scheduled.position) as usize..];
+        tokens.iter_mut().zip(&span.embeddings).for_each(|(token, &pixel)| *token = pixel.into());
+    }
+}
+
 /// One stage's KV cache and state slots. A cell holds its token, and a digest of all the cells that were
 /// read to make it. A slot holds such a digest too, and one after each draft.
 pub struct Cache {

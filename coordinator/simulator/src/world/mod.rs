@@ -289,6 +289,7 @@ impl<'a> World<'a> {
                     round_rule(process.phase == Phase::Serving, worker, "it is away")?;
                     process.copier.accept(worker, round, &self.board.memory)?;
                 }
+                Action::Decode(_) => unreachable!("no scenario has pictures"),
                 Action::Park { stage, park } => {
                     let process = &mut self.processes[WorkerId::Stage(stage).index()];
                     round_rule(

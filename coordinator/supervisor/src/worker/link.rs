@@ -23,6 +23,7 @@ pub enum Call {
     Run(UnboundedReceiver<Command>),
 }
 
+#[allow(clippy::large_enum_variant, reason = "the large one is the common one")]
 pub enum WorkerEvent {
     Opened(DeviceInfo),
     Loaded(Loaded),

@@ -7,10 +7,10 @@ use serde_json::Value;
 use tokio_util::sync::CancellationToken;
 
 use super::dialect::Dialect;
-use super::effort;
 use super::fit::{Abilities, fit, transcript};
 use super::history::{self, Turn, escape_json, plain_tool_json, tool_json, whole_tool_json};
 use super::renderer::{Marked, Renderer};
+use super::{effort, picture};
 use crate::conversation::{Chat, Effort, Tool, ToolChoice};
 use crate::error::Error;
 use crate::protocol::{CallRule, Thinking, Tools};
@@ -27,8 +27,8 @@ pub struct ChatFormat {
 /// A rendered conversation, in which the client's text is escaped.
 pub struct Prompt {
     escaped: String,
-    /// For each turn of a user, how many special tokens come before its text. That text has none of its own,
-    /// so the one before it starts the turn, and the next one ends it.
+    /// For each turn of a user, how many special tokens come before its text, not counting pictures'. That text has
+    /// none of its own, so the one before it starts the turn, and the next one ends it.
     user_turns: Vec<usize>,
     pub structure: Structure,
 }
@@ -51,7 +51,9 @@ impl Prompt {
         cancel: &CancellationToken,
     ) -> Result<Encoded, Error> {
         let tokens = tokenizer.encode(&self.escaped, Specials::UnlessEscaped, limit_tokens, cancel)?;
-        let specials: Vec<usize> = (0..tokens.len()).filter(|&at| tokenizer.is_special(tokens[at])).collect();
+        let markers = picture::MARKERS.map(|text| tokenizer.whole_token(text));
+        let frames_turns = |token| tokenizer.is_special(token) && !markers.contains(&Some(token));
+        let specials: Vec<usize> = (0..tokens.len()).filter(|&at| frames_turns(tokens[at])).collect();
         let around = self.user_turns.iter().flat_map(|&count| count.saturating_sub(1)..=count);
         let mut turn_boundaries: Vec<usize> =
             around.filter_map(|index| specials.get(index).copied()).collect();
@@ -199,8 +201,12 @@ impl ChatFormat {
     }
 
     fn user_turns(&self, marked: Marked) -> Vec<usize> {
-        let specials: Vec<usize> =
-            self.tokenizer.find_specials(&marked.text).map(|found| found.start).collect();
+        let specials: Vec<usize> = self
+            .tokenizer
+            .find_specials(&marked.text)
+            .filter(|found| !picture::MARKERS.contains(&&marked.text[found.clone()]))
+            .map(|found| found.start)
+            .collect();
         marked.user_places.iter().map(|&place| specials.partition_point(|&start| start < place)).collect()
     }
 

@@ -4,6 +4,7 @@ use std::collections::HashSet;
 
 use serde_json::{Map, Value, json};
 
+use super::picture;
 use crate::conversation::{Chat, Message, Part, Role, Tool, ToolCall};
 use crate::literal::Literal;
 use crate::protocol::{Markers, PastCall};
@@ -62,10 +63,16 @@ fn protect_text(text: &mut String, Markers { open, close, .. }: Markers) {
 
 impl History<'_> {
     fn turn(&mut self, message: &Message) -> Turn {
-        let parts = message.content.iter().map(|part| self.part(part)).filter(|text| !text.is_empty());
+        // Parts have lines of their own, but pictures run on with the text, as templates print them.
+        let mut text = String::new();
+        for run in message.content.chunk_by(|a, b| (*a == Part::Picture) == (*b == Part::Picture)) {
+            let parts =
+                Vec::from_iter(run.iter().map(|part| self.part(part)).filter(|text| !text.is_empty()));
+            text += &parts.join(if run[0] == Part::Picture { "" } else { "\n" });
+        }
         Turn {
             role: message.role,
-            text: parts.collect::<Vec<_>>().join("\n"),
+            text,
             reasoning: self.tokenizer.escape(&message.reasoning),
             calls: message.calls.iter().map(|call| self.call(call)).collect(),
             call_id: self.tokenizer.escape(&message.call_id),
@@ -85,6 +92,7 @@ impl History<'_> {
                     None => format!("[The tool {name} is available.]"),
                 }
             }
+            Part::Picture => return picture::MARKERS.concat(),
             Part::Unreadable(kind) => format!("[{kind} omitted: this model cannot read it]"),
         };
         self.tokenizer.escape(&text)

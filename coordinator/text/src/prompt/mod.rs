@@ -6,6 +6,7 @@ mod effort;
 mod fit;
 mod format;
 mod history;
+pub(crate) mod picture;
 mod renderer;
 
 pub(crate) use dialect::Dialect;
