@@ -25,6 +25,7 @@ from qwen3_30b import import_gguf
 from vocabulary import copy_tokenizer, read_list
 
 VOCAB, END_OF_TEXT = 248320, 151643
+SPECIALS = ["<|endoftext|>", "<|vision_start|>", "<|image_pad|>", "<|vision_end|>"]
 # The right word's logit in the draft head, in standard deviations of the other words' logits. The best of those lies
 # near 4.1, so the right word wins 70% of the time.
 DRAFT_LEAD = 4.65
@@ -33,11 +34,13 @@ DRAFT_LEAD = 4.65
 def add_tokenizer(file: MadeUpFile, vocabulary: Path, vocab: int) -> list[str]:
     """Adds Qwen2's tokenizer, so that the chain is the yardstick's, padded to `vocab` tokens."""
     tokens, kinds = read_list(vocabulary, "tokens")[:END_OF_TEXT], file.gguf.TokenType
-    padding = [f"[PAD{token}]" for token in range(END_OF_TEXT + 1, vocab)]
+    padding = [f"[PAD{token}]" for token in range(END_OF_TEXT + len(SPECIALS), vocab)]
     file.header.add_tokenizer_model("gpt2")
     file.header.add_tokenizer_pre("qwen2")
-    file.header.add_token_list([*tokens, "<|endoftext|>", *padding])
-    file.header.add_token_types([kinds.NORMAL] * len(tokens) + [kinds.CONTROL] + [kinds.UNUSED] * len(padding))
+    file.header.add_token_list([*tokens, *SPECIALS, *padding])
+    file.header.add_token_types(
+        [kinds.NORMAL] * len(tokens) + [kinds.CONTROL] * len(SPECIALS) + [kinds.UNUSED] * len(padding)
+    )
     file.header.add_token_merges(read_list(vocabulary, "merges"))
     file.header.add_bos_token_id(END_OF_TEXT)
     file.header.add_eos_token_id(END_OF_TEXT)
