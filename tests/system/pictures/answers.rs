@@ -8,21 +8,22 @@ use crate::faults::hit;
 use crate::pool::LENDING;
 use crate::reference::TOLERANCE;
 
-/// For a tower whose weights, and on a card whose activations too, are rounded to f16.
-const HALVES_TOLERANCE: f32 = 0.02;
+/// For the F16 file, whose weights are the reference's after rounding. That alone moves a logprob by 0.0008.
+const HALVES_TOLERANCE: f32 = 0.002;
 
 fn logprobs_are_transformers(device: Device) {
-    let halves = format!("--mmproj {}", models::data("pictures/mmproj-F16.gguf").display());
-    for (name, flags, tolerance) in
-        [(MODELS[0], "", TOLERANCE), (MODELS[1], "", TOLERANCE), (MODELS[0], &halves, HALVES_TOLERANCE)]
+    let halves = "pictures/mmproj-F16.gguf";
+    for (name, tower, tolerance) in
+        [(MODELS[0], TOWER, TOLERANCE), (MODELS[1], TOWER, TOLERANCE), (MODELS[0], halves, HALVES_TOLERANCE)]
     {
-        let server = start(name, device, &format!("--kv f32 --expert-cache 50% {flags}"));
+        let flags = format!("--kv f32 --expert-cache 50% --mmproj {}", models::data(tower).display());
+        let server = start(name, device, &flags);
         for Question { parts, reference } in Question::all(name) {
             let request = chat(&parts, reference.tokens.len());
             assert_eq!(server.post("/tokenize", &request).1["tokens"], json!(reference.prompt));
             let error = reference.largest_error(&ask(&server, &request).0);
             println!(
-                "{name} on {device:?}, {} tokens: logprobs are within {error:.1e} of {tolerance}",
+                "{name} with {tower} on {device:?}, {} tokens: logprobs are within {error:.1e} of {tolerance}",
                 reference.prompt.len()
             );
             assert!(error <= tolerance, "a logprob is off by {error}");
