@@ -48,7 +48,7 @@ WIDE_MODELS = [
 
 
 class LlamaRun(NamedTuple):
-    perplexity: float
+    log: str
     # (chunk, position)
     tokens: np.ndarray
     # (scored token, vocabulary)
@@ -79,12 +79,14 @@ def run_llama(programs: Path, model: Path, flags: list[str]) -> LlamaRun:
     row = np.dtype([("step", np.float32), ("floor", np.float32), ("steps", np.uint16, vocab + vocab % 2)])
     rows = np.frombuffer(data, row, offset=20 + tokens.nbytes)
     logprobs = rows["floor"][:, None] + rows["step"][:, None] * rows["steps"][:, :vocab]
-    return LlamaRun(float(re.findall(r"Final estimate: PPL = ([\d.]+)", log)[0]), tokens, logprobs)
+    return LlamaRun(log, tokens, logprobs)
 
 
 def record_perplexity(programs: Path, model: Path, recording: Path, threads: int) -> None:
     llama = run_llama(programs, model, ["-t", str(threads)])
-    np.savez(recording, tokens=llama.tokens, perplexity=llama.perplexity)
+    if not (estimate := re.search(r"Final estimate: PPL = ([\d.]+)", llama.log)):
+        sys.exit(f"llama-perplexity gave no estimate:\n{llama.log[-2000:]}")
+    np.savez(recording, tokens=llama.tokens, perplexity=float(estimate[1]))
 
 
 def record_kl(programs: Path, model: Path, recording: Path, threads: int) -> None:
@@ -161,8 +163,8 @@ def check_wide(arguments: argparse.Namespace) -> None:
             flags = ["--max-context", str(2 * CHUNK_TOKENS), "--threads", str(threads), *arguments.flags.split()]
             with serve(arguments.terrace, str(model), flags) as server:
                 return check_kl(server.url, np.load(recording), f"[{time.monotonic() - began:3.0f} s] {name}: ")
-        except (OSError, SystemExit) as error:
-            print(f"{name}: {error}", flush=True)
+        except (Exception, SystemExit) as error:
+            print(f"{name}: {type(error).__name__}: {error}", flush=True)
             return False
         finally:
             model.unlink(missing_ok=True)

@@ -116,13 +116,14 @@ def context(trial: Trial) -> Figures:
 def turns(trial: Trial) -> Figures:
     """The first token after 32 to 1,024 new tokens, in a cached conversation of 2,048 and more."""
     words, figures = trial.chain[trial.start(4) :], {}
-    length, sent = PROMPT_TOKENS, 0
+    length = PROMPT_TOKENS - 2
     for tokens in TURN_TOKENS:
-        # Terrace caches whole pages. From the end of one, both engines have the same number of tokens to compute.
-        length += -length % PAGE_TOKENS
-        if length > sent:
-            walk(trial.server.url, words[:length], 1)
-        sent = length = length + tokens
+        # Terrace caches whole pages. After an answer that fills one, both engines have as many tokens to compute.
+        length += 2 + -(length + 2) % PAGE_TOKENS
+        walk(trial.server.url, words[: length - 1], 2)
+        # As while a tool runs. Terrace saves a recurrent state meanwhile.
+        time.sleep(0.15)
+        length += tokens
         figures[f"turn_{tokens}_ms"] = 1e3 * walk(trial.server.url, words[:length], 1)[0]
     return figures
 
