@@ -118,6 +118,7 @@ fn settings_that_would_be_lost_or_do_not_fit_are_refused() {
             json!("gemma4_text"),
             "such as --model ggml-org/gemma-4-26B-A4B-it-GGUF",
         ),
+        ("config.json", "model_type", json!("qwen4_moe"), "use a GGUF file of this model"),
         ("config.json", "rope_scaling", json!({"rope_type": "yarn"}), "rope_scaling.rope_type is \"yarn\""),
         ("config.json", "quantization_config", json!({"quant_method": "fp8"}), "quant_method is \"fp8\""),
         ("config.json", "norm_topk_prob", json!(false), "norm_topk_prob is false"),

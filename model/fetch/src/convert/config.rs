@@ -32,18 +32,19 @@ pub(super) enum Family {
 }
 
 const MODEL_TYPES: [&str; 2] = ["granitemoe", "qwen3_moe"];
-/// The families that run only from GGUF files: how their `model_type` starts, and a repository of such files.
-const GGUF_ONLY: [(&str, &str); 10] = [
-    ("flint", "ggml-org/Flint-GGUF"),
-    ("gemma4", "ggml-org/gemma-4-26B-A4B-it-GGUF"),
-    ("glm4_moe_lite", "ggml-org/GLM-4.7-Flash-GGUF"),
-    ("glm4_moe", "unsloth/GLM-4.5-Air-GGUF"),
-    ("gpt_oss", "ggml-org/gpt-oss-20b-GGUF"),
-    ("minimax_m2", "unsloth/MiniMax-M2-GGUF"),
-    ("qwen3_5_moe", "ggml-org/Qwen3.6-35B-A3B-GGUF"),
-    ("qwen3_next", "ggml-org/Qwen3-Coder-Next-GGUF"),
-    ("qwen4_exp", "ggml-org/Qwen3.8-Flash-Next-GGUF"),
-    ("qwen4_moe", "ggml-org/Qwen3.8-Flash-Next-GGUF"),
+/// The families that run only from GGUF files: how their `model_type` starts, and a repository of such files
+/// if one is known.
+const GGUF_ONLY: [(&str, Option<&str>); 10] = [
+    ("flint", Some("ggml-org/Flint-GGUF")),
+    ("gemma4", Some("ggml-org/gemma-4-26B-A4B-it-GGUF")),
+    ("glm4_moe_lite", Some("ggml-org/GLM-4.7-Flash-GGUF")),
+    ("glm4_moe", Some("unsloth/GLM-4.5-Air-GGUF")),
+    ("gpt_oss", Some("ggml-org/gpt-oss-20b-GGUF")),
+    ("minimax_m2", Some("unsloth/MiniMax-M2-GGUF")),
+    ("qwen3_5_moe", Some("ggml-org/Qwen3.6-35B-A3B-GGUF")),
+    ("qwen3_next", Some("ggml-org/Qwen3-Coder-Next-GGUF")),
+    ("qwen4_exp", Some("ggml-org/Qwen3.8-Flash-Next-GGUF")),
+    ("qwen4_moe", None),
 ];
 
 #[derive(Deserialize)]
@@ -173,8 +174,9 @@ fn check_variant(json: &Value) -> Result<(), String> {
     let model_type = &json["model_type"];
     let name = model_type.as_str().unwrap_or_default();
     if let Some((_, repository)) = GGUF_ONLY.iter().find(|(start, _)| name.starts_with(start)) {
+        let example = repository.map_or(" of this model".into(), |name| format!(", such as --model {name}"));
         return Err(format!(
-            "a checkpoint of architecture {model_type} cannot be converted: use a GGUF file, such as --model {repository}"
+            "a checkpoint of architecture {model_type} cannot be converted: use a GGUF file{example}"
         ));
     }
     if !MODEL_TYPES.iter().any(|known| model_type == known) {
