@@ -1,11 +1,15 @@
 //! Checks the model's partial reads of weights against tiling and decoding a whole tensor at once.
 
-use terrace_format::{TensorType, dequantize, tile};
+use std::fs::File;
+
+use tempfile::NamedTempFile;
+use terrace_format::random::random_weights;
+use terrace_format::{Shape, TensorType, dequantize, tile};
 use terrace_model::synthetic::{Architecture, Mix, Synthetic, VOCAB};
-use terrace_model::{Model, Problem, Source};
+use terrace_model::{Gguf, Model, Problem, Source};
 use terrace_program::WeightId;
 
-use crate::{small, written};
+use crate::{reference_path, small, steps_of, written};
 
 /// A model with every tensor type, matrices that take several reads, and a head whose last tile is partial.
 fn model(architecture: Architecture) -> Model {
@@ -88,5 +92,44 @@ fn an_nvfp4_or_fp8_expert_is_its_blocks_times_its_own_scale() {
             dequantize(ty, &up.bytes().unwrap()[..up.shape.bytes()], &mut plain);
             assert_eq!(up.floats().unwrap(), Vec::from_iter(plain.iter().map(|value| value * scale)));
         }
+    }
+}
+
+#[test]
+fn gemma_applies_its_experts_scales_once_in_the_router_or_in_the_down_matrices() {
+    let original = Gguf::open(&reference_path("gemma4")).unwrap();
+    for ty in [TensorType::F32, TensorType::F8E4M3, TensorType::NVFP4] {
+        // The experts are made twice as wide, so that a row of a down matrix holds a block of NVFP4.
+        let (mut header, mut data) = (original.metadata(), Vec::new());
+        header.set("gemma4.expert_feed_forward_length", 64u32);
+        for name in original.tensor_names() {
+            let tensor = original.tensor(name).unwrap();
+            let (ty, dims) = match name.splitn(3, '.').last() {
+                Some("ffn_down_exps.weight") => (ty, vec![5, 64, 64]),
+                Some("ffn_gate_up_exps.weight") => (TensorType::F32, vec![5, 128, 64]),
+                _ => {
+                    header.add_tensor(name, tensor.shape.ty, &tensor.dims);
+                    data.extend(tensor.bytes().unwrap());
+                    continue;
+                }
+            };
+            header.add_tensor(name, ty, &dims);
+            let shape = Shape { ty, rows: dims[0] * dims[1], cols: dims[2] };
+            data.extend(&random_weights(shape, 1)[..shape.bytes()]);
+        }
+        let path = NamedTempFile::new().unwrap().into_temp_path();
+        let mut writer = header.write_to(File::create(&path).unwrap()).unwrap();
+        writer.append(&data).and_then(|()| writer.finish()).unwrap();
+
+        let model = Model::open(&path).unwrap();
+        let stage = model.spec().program.stage(0..2);
+        let routes = steps_of!(stage.steps(terrace_program::PassKind::Main).unwrap(), Route);
+        let in_router: Vec<_> = routes.iter().map(|route| route.rule.expert_scales.is_some()).collect();
+        let in_matrices: Vec<_> =
+            model.sources().banks.iter().map(|bank| bank.experts.down.scale_name().is_some()).collect();
+        assert_eq!(
+            (in_router, in_matrices),
+            (vec![ty == TensorType::F32; 2], vec![ty != TensorType::F32; 2])
+        );
     }
 }

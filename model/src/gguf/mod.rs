@@ -86,7 +86,7 @@ impl Gguf {
     }
 
     /// All keys with their values, for a file to be written.
-    pub(crate) fn metadata(&self) -> Header {
+    pub fn metadata(&self) -> Header {
         Header::with_metadata(self.shards[0].encoded_values().collect())
     }
 
@@ -132,7 +132,12 @@ impl Gguf {
             let Tensor { name: tensor, dims: found, .. } = tensor;
             return Err(self.error(Problem::WrongShape { tensor, found, expected: vec![matrices] }));
         }
-        Ok(Some(Scales { tensor: Arc::new(tensor), rows_each: rows / count, first_row: 0 }))
+        Ok(Some(Scales {
+            tensor: Arc::new(tensor),
+            values: Arc::default(),
+            rows_each: rows / count,
+            first_row: 0,
+        }))
     }
 
     pub(crate) fn error(&self, problem: Problem) -> Error {

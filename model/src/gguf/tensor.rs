@@ -3,7 +3,7 @@
 use std::fmt;
 use std::ops::Range;
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use terrace_format::{Shape, dequantize_rows};
 
@@ -31,6 +31,8 @@ pub struct Tensor {
 #[derive(Clone)]
 pub(super) struct Scales {
     pub tensor: Arc<Tensor>,
+    /// Its values, once any part of the scaled tensor has been read. A header alone is enough to open a model.
+    pub values: Arc<OnceLock<Vec<f32>>>,
     /// The rows that share a value.
     pub rows_each: usize,
     /// The row of the file's tensor at which a part of it starts.
@@ -56,8 +58,11 @@ impl Tensor {
         let (blocks, row_scales) = out.split_at_mut(rows.len() * self.shape.row_bytes());
         let row_scales = row_scales.as_chunks_mut().0;
         row_scales.fill(1f32.to_le_bytes());
-        if let Some(Scales { tensor, rows_each, first_row }) = &self.scales {
-            let values = tensor.floats()?;
+        if let Some(Scales { tensor, values, rows_each, first_row }) = &self.scales {
+            let values = match values.get() {
+                Some(values) => values,
+                None => tensor.floats().map(|read| values.get_or_init(|| read))?,
+            };
             for (row, scale) in rows.clone().zip(row_scales) {
                 *scale = values[(first_row + self.row_in_file(row)) / rows_each].to_le_bytes();
             }
