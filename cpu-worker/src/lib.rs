@@ -90,7 +90,7 @@ impl Service for CpuWorker {
         Ok(Box::new(move |command| match command {
             // The send fails only if the `rounds` thread has ended, and that thread has reported why.
             command::Kind::Round(round) => _ = rounds.send(round),
-            command::Kind::Window(_) | command::Kind::Park(_) => {
+            command::Kind::Window(_) | command::Kind::Park(_) | command::Kind::Masks(_) => {
                 events.send(event::Kind::Fault("the cpu-worker is no stage".into()))
             }
         }))

@@ -2,7 +2,7 @@
 
 use std::convert::Infallible;
 use std::path::Path;
-use std::sync::{Arc, mpsc};
+use std::sync::{Arc, Mutex, mpsc};
 
 use anyhow::{Context, Result, ensure};
 use terrace_board::{Board, Memory, Order};
@@ -145,8 +145,12 @@ impl Service for GpuWorker {
         let mut rounds = slots.start(&events)?;
         let parks = self.parking.take().map(|parking| parking.start(&events)).transpose()?;
         let (windows, incoming) = mpsc::channel();
+        let masks = Arc::new(Mutex::new(Vec::new()));
         match role {
-            Role::Stage(stage) => events.spawn("stage", move |events| stage.serve(&incoming, events))?,
+            Role::Stage(mut stage) => {
+                stage.masks = Arc::clone(&masks);
+                events.spawn("stage", move |events| stage.serve(&incoming, events))?
+            }
             Role::Peer(runner) => {
                 events.spawn("peer", move |_| match help(runner, &model, &setup, slot_memory)? {})?
             }
@@ -155,6 +159,7 @@ impl Service for GpuWorker {
             command::Kind::Round(round) => rounds.send(round),
             // A send fails only if the receiving thread has ended, and that thread has reported its fault.
             command::Kind::Window(window) => drop(windows.send((window, rounds.so_far()))),
+            command::Kind::Masks(new) => masks.lock().expect("a panic ends the process").push(new),
             command::Kind::Park(park) => drop(parks.as_ref().expect("parking is on").send(park)),
         }))
     }

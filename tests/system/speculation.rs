@@ -177,6 +177,21 @@ fn the_stage_draws_as_the_coordinator_does(device: Device) {
     check_draws(&models::tiny(), device);
 }
 
+/// The weights are random, so nearly every pick that a stage makes without its mask is refuted.
+fn schemas_and_penalties_under_drafts(device: Device) {
+    let schema = json!({"type": "array", "items": {"enum": ["red", 17]}, "minItems": 12, "maxItems": 12});
+    let bound = |seed| {
+        Completion::new(models::prompt(110, seed), 80)
+            .with("ignore_eos", false)
+            .with("response_format", json!({"type": "json_schema", "json_schema": {"schema": schema}}))
+    };
+    let penalized = |request: Completion| request.sampled(0.9, 1).with("repetition_penalty", 1.3);
+    let requests = vec![bound(1), penalized(bound(2)), penalized(Completion::new(models::prompt(40, 3), 40))];
+    for model in [models::tiny(), hybrid(Architecture::Qwen35Moe, DraftHead::Accurate)] {
+        Workload::new(&model, device, requests.clone()).check_sizes(&[4]);
+    }
+}
+
 /// Without logprobs, or the bias that `ignore_eos` is, no logits leave the device.
 fn greedy_answers_without_logits(device: Device) {
     let model = models::tiny();
@@ -220,6 +235,7 @@ crate::on_each_device!(
     the_draft_layer_saves_windows,
     recurrent_snapshots,
     the_stage_draws_as_the_coordinator_does,
+    schemas_and_penalties_under_drafts,
     greedy_answers_without_logits,
     a_warm_prefix_cache,
     requests_that_outgrow_the_kv_pool,

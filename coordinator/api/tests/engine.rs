@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use terrace_interface::{
     Engine, Error, ExpertMap, Finish, Health, KvUse, Limits, Logprobs, Output, Outputs, PrefillProgress,
-    Request, Status, WorkerStatus,
+    Request, Status, TokenSet, WorkerStatus,
 };
 use tokio::sync::{mpsc, watch};
 
@@ -65,9 +65,9 @@ impl ScriptedEngine {
         let mut reason = Finish::Length;
         for &id in tokens.iter().cycle().take(request.max_tokens) {
             if let Some(constraint) = &mut request.constraint {
-                let mut logits = vec![0.0; self.vocab];
-                constraint.mask(&mut logits)?;
-                if logits[id as usize] != 0.0 {
+                let mut allowed = TokenSet::all(self.vocab);
+                constraint.mask(&mut allowed)?;
+                if !allowed.contains(id) {
                     return Err(Error::Invalid("the grammar forbids the script".into()));
                 }
                 constraint.accept(id)?;

@@ -12,6 +12,7 @@ pub use error::Error;
 pub use picture::{Picture, PictureHash, PixelSource};
 pub use request::{Constraint, Finish, Logprobs, Output, Request, Sampling};
 pub use status::*;
+pub use terrace_sampler::TokenSet;
 use tokio::sync::{mpsc, watch};
 
 /// A request's outputs, ending with `Finished` or `Failed`. Dropping it cancels the request. It is

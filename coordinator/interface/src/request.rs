@@ -1,6 +1,6 @@
 //! A request in tokens, and what comes back.
 
-use crate::{Error, Limits, Picture};
+use crate::{Error, Limits, Picture, TokenSet};
 
 #[derive(Default)]
 pub struct Request {
@@ -58,12 +58,17 @@ impl Default for Sampling {
 
 /// A grammar. It sees each token of the answer once, in order, whatever happens to the workers.
 pub trait Constraint: Send {
-    /// Sets the logits of the tokens that cannot come next to minus infinity.
-    fn mask(&mut self, logits: &mut [f32]) -> Result<(), Error>;
+    /// Takes the tokens that cannot come next out of `allowed`. It may be asked for one token several times, or never.
+    fn mask(&mut self, allowed: &mut TokenSet) -> Result<(), Error>;
     fn accept(&mut self, token: u32) -> Result<(), Error>;
 
-    /// How many of the next tokens `mask` would leave alone, whatever they are. The card samples those without
-    /// waiting for the coordinator. `accept` still sees them, on the engine's own thread, and must be quick then.
+    /// A copy that is given drafts, for the masks that follow them. Without one, those masks come after the window.
+    fn fork(&self) -> Option<Box<dyn Constraint>> {
+        None
+    }
+
+    /// How many of the next tokens `mask` would leave alone, whatever they are. A stage samples those without
+    /// a mask. `accept` still sees them, on the engine's own thread, and must be quick then.
     fn free_tokens(&self) -> usize {
         0
     }

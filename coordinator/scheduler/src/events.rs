@@ -2,7 +2,7 @@
 
 use terrace_ids::{Helper, WindowId, WorkerId};
 use terrace_interface::{Error, Output, Picture};
-use terrace_protocol::{Finished, Landed, Park, Parked, Proposal, Report, Round, Window};
+use terrace_protocol::{Finished, Landed, Park, Parked, Proposal, Report, Round, SequenceMasks, Window};
 
 use crate::{RequestId, Sampled, SamplingJob};
 
@@ -44,7 +44,7 @@ pub enum Event<'a> {
         window: WindowId,
         helper: Helper,
     },
-    /// Answers one job of an [`Action::Sample`].
+    /// Answers an [`Action::Sample`].
     Sampled(Sampled),
     /// Answers [`Action::Decode`].
     Decoded(Result<Vec<u8>, Error>),
@@ -84,9 +84,13 @@ pub enum Action {
         window: WindowId,
         helper: Helper,
     },
-    /// Run each job on another thread, since a grammar may be slow, and answer with [`Event::Sampled`]. Other requests
-    /// go on meanwhile. A request whose answer comes before the next `poll_action` misses no window.
-    Sample(Vec<SamplingJob>),
+    /// Run the job on another thread, since a grammar may be slow, and answer with [`Event::Sampled`]. Windows go on
+    /// meanwhile.
+    Sample(SamplingJob),
+    Masks {
+        stage: usize,
+        masks: SequenceMasks,
+    },
     /// Get the picture's pixels on another thread, and answer with [`Event::Decoded`].
     Decode(Picture),
     Output {

@@ -3,6 +3,7 @@
 //! There is no I/O here: events and time go in, actions come out. `docs/scheduling.md` describes the rules.
 
 mod blame;
+mod checks;
 mod draft;
 mod embeddings;
 mod events;

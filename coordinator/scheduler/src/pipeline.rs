@@ -20,7 +20,7 @@ pub(crate) enum FirstToken {
     Last,
     /// Whatever the window ahead yields, which the stage fills in, and the drafts with it.
     Follows,
-    /// The drafter's guess at what the window ahead yields.
+    /// A guess at what the window ahead yields: the drafter's, or the stage's pick that a grammar has yet to check.
     Guess,
 }
 
@@ -38,6 +38,9 @@ pub(crate) struct Scheduled {
     pub written_slot: Option<StateSlot>,
     /// The last stage samples its tokens, and not the coordinator.
     pub stage_samples: bool,
+    /// A grammar may ban tokens in its rows, and whether a job has been given the masks to work out.
+    pub needs_masks: bool,
+    pub has_ordered_masks: bool,
     /// False once its result is not wanted. It stays in the window, whose rows are numbered already.
     pub is_live: bool,
 }
@@ -173,11 +176,22 @@ impl Pipeline {
 
     /// The first of a sequence's positions that is in no window yet.
     pub fn next_position(&self, sequence: &Sequence) -> usize {
-        self.newest(sequence.id).map_or(sequence.committed_tokens, |scheduled| scheduled.positions().end)
+        self.newest(sequence.id).map_or(sequence.finished_tokens(), |scheduled| scheduled.positions().end)
     }
 
     pub fn picture(&self) -> Option<PictureWindow> {
         self.windows.iter().find_map(|window| window.picture)
+    }
+
+    /// A request's oldest scheduled sequence that is still wanted, with its window.
+    pub fn oldest(&mut self, request: RequestId) -> Option<(WindowId, &mut Scheduled)> {
+        self.windows.iter_mut().find_map(|window| {
+            let own = window
+                .sequences
+                .iter_mut()
+                .find(|scheduled| scheduled.is_live && scheduled.request == request);
+            Some((window.id, own?))
+        })
     }
 
     /// Every window before this one has retired.

@@ -113,7 +113,7 @@ impl Requests {
             }
             let resumption = self.resumption(sequence);
             let (tokens, shared) = (sequence.tokens.len(), &resumption.shared);
-            if sequence.is_sampling()
+            if sequence.checks.has_job()
                 || !self.pool.would_fit(tokens, shared, earlier.map(|(_, other)| &other.table))
             {
                 continue;
@@ -243,9 +243,10 @@ impl Requests {
     /// Frees the state slots that requests hold while their grammars are at work, if the others need them. Those
     /// requests will run the same few tokens again.
     pub fn reclaim_state_slots(&mut self) {
-        let sampling = self.running.values().filter(|sequence| sequence.is_sampling()).count();
-        if sampling > 0 && self.states.available() < self.running.len() - sampling {
-            self.running.values_mut().for_each(|sequence| sequence.uncommitted = None);
+        let checking = self.running.values().filter(|sequence| sequence.checks.are_pending()).count();
+        if checking > 0 && self.states.available() < self.running.len() - checking {
+            let at_work = self.running.values_mut().filter(|sequence| sequence.checks.has_job());
+            at_work.for_each(|sequence| sequence.checks.drop_windows());
         }
     }
 
@@ -255,7 +256,8 @@ impl Requests {
         let Some(mut sequence) = self.running.remove(&id) else { return self.waiting.remove(&id) };
         self.pool.release_after(std::mem::take(&mut sequence.table), sequence.last_window);
         self.parking.release(std::mem::take(&mut sequence.host).table);
-        (sequence.committed_tokens, sequence.state, sequence.uncommitted) = (0, Vec::new(), None);
+        (sequence.committed_tokens, sequence.state) = (0, Vec::new());
+        sequence.checks.drop_windows();
         Some(sequence)
     }
 

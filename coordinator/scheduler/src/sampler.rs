@@ -1,10 +1,9 @@
 //! Turns a request's output rows into tokens, under its sampling parameters, its penalties and its grammar.
 
 use std::borrow::Cow;
-use std::collections::BTreeSet;
 
 use terrace_interface::{Constraint, Error, Logprobs, Output, Request, Sampling};
-use terrace_sampler::{Bias, NO_TOKEN, Penalties, Row, SamplingParams, Seen};
+use terrace_sampler::{Bias, NO_TOKEN, Penalties, Row, SamplingParams, TokenSet};
 
 pub(crate) fn logprobs(logits: &[f32], chosen: u32, alternatives: usize) -> Logprobs {
     let (chosen, top) = terrace_sampler::logprobs(logits, chosen, alternatives);
@@ -24,7 +23,13 @@ pub(crate) struct Rows<'a> {
     /// Each further row counts only if the row before it yields the next of these.
     pub drafts: Vec<u32>,
     /// The stage's tokens are final, and need no sampling here.
-    pub stage_samples: bool,
+    pub are_final: bool,
+}
+
+impl Rows<'_> {
+    pub fn into_owned(self) -> Rows<'static> {
+        Rows { logits: self.logits.into_owned().into(), ..self }
+    }
 }
 
 /// What a sequence's rows have yielded.
@@ -50,22 +55,31 @@ pub(crate) struct Sampler {
     stop_tokens: Vec<u32>,
     /// How many alternatives to report with each token's logprob, if logprobs are wanted.
     pub logprobs: Option<usize>,
-    /// A row's logits under the grammar's mask.
-    masked: Vec<f32>,
 }
 
 impl Sampler {
     /// Takes the grammar and the stop tokens out of the request.
     pub fn new(request: &mut Request) -> Self {
         let sampling @ &Sampling { temperature, top_k, top_p, min_p, seed, .. } = &request.sampling;
-        let biases = sampling.logit_bias.iter().map(|&(token, amount)| Bias { token, amount }).collect();
+        let mut biases: Vec<_> =
+            sampling.logit_bias.iter().map(|&(token, amount)| Bias { token, amount }).collect();
+        biases.sort_by_key(|bias| bias.token);
         let (top_k, penalties) = (top_k.try_into().unwrap_or(u32::MAX), penalties(sampling, &request.prompt));
         Self {
             params: SamplingParams { temperature, top_k, top_p, min_p, seed, biases, penalties },
             constraint: request.constraint.take(),
             stop_tokens: std::mem::take(&mut request.stop_tokens),
             logprobs: request.logprobs,
-            masked: Vec::new(),
+        }
+    }
+
+    /// A copy for another thread, which takes the grammar with it.
+    pub fn lend(&mut self) -> Self {
+        Self {
+            params: self.params.clone(),
+            constraint: self.constraint.take(),
+            stop_tokens: self.stop_tokens.clone(),
+            logprobs: self.logprobs,
         }
     }
 
@@ -73,15 +87,40 @@ impl Sampler {
         self.constraint.is_some()
     }
 
-    /// How many of the next tokens need no mask, so that a stage can sample them.
+    /// How many of the next tokens need no mask.
     pub fn free_tokens(&self) -> usize {
         self.constraint.as_ref().map_or(usize::MAX, |constraint| constraint.free_tokens())
     }
 
-    /// What a stage needs in order to sample. `None` if the argmax is the token.
-    pub fn params(&self) -> Option<&SamplingParams> {
-        Some(&self.params)
-            .filter(|params| !(params.is_greedy() && params.biases.is_empty() && params.penalties.is_none()))
+    pub fn params(&self) -> &SamplingParams {
+        &self.params
+    }
+
+    /// Whether the argmax is the token, unless a mask bans it.
+    pub fn takes_argmax(&self) -> bool {
+        self.params.is_greedy() && self.params.biases.is_empty() && self.params.penalties.is_none()
+    }
+
+    /// The masks for the next token, and for the one after each of `drafts`. They end before the first that the grammar
+    /// cannot give or that is empty, so that `verify` meets the error if the answer gets there.
+    pub fn masks(&mut self, drafts: &[u32], vocab: usize) -> Vec<TokenSet> {
+        let usable =
+            |constraint: &mut dyn Constraint| mask(constraint, vocab).ok().filter(|mask| !mask.is_empty());
+        let Some(constraint) = &mut self.constraint else { return Vec::new() };
+        let (mut masks, mut fork) = (Vec::from_iter(usable(&mut **constraint)), None);
+        for &draft in drafts {
+            if !masks.last().is_some_and(|mask| mask.contains(draft)) || self.stop_tokens.contains(&draft) {
+                break;
+            }
+            fork = fork.or_else(|| constraint.fork());
+            let Some(next) =
+                fork.as_mut().and_then(|fork| fork.accept(draft).ok().and_then(|()| usable(&mut **fork)))
+            else {
+                break;
+            };
+            masks.push(next);
+        }
+        masks
     }
 
     /// Takes the rows in order, until one yields a token other than its draft or ends the answer.
@@ -105,7 +144,7 @@ impl Sampler {
                 outputs.extend(logprobs_of(id).map(Output::PromptLogprobs));
                 continue;
             }
-            let id = if rows.stage_samples { Ok(chosen) } else { self.sample(logits, position + 1) };
+            let id = if rows.are_final { Ok(chosen) } else { self.sample(logits, position + 1) };
             let id = id.and_then(|id| self.accept(id).map(|()| id)).map_err(Ending::Grammar)?;
             outputs.push(Output::Token { id, logprobs: logprobs_of(id) });
             if self.stop_tokens.contains(&id) {
@@ -120,9 +159,9 @@ impl Sampler {
 
     /// Samples the token at `position`, which follows those that were accepted.
     pub fn sample(&mut self, logits: &[f32], position: usize) -> Result<u32, Error> {
-        logits.clone_into(&mut self.masked);
-        self.constraint.as_mut().map_or(Ok(()), |constraint| constraint.mask(&mut self.masked))?;
-        terrace_sampler::sample(&self.params, Row::new(&self.masked), position)
+        let mask =
+            self.constraint.as_mut().map(|constraint| mask(&mut **constraint, logits.len())).transpose()?;
+        terrace_sampler::sample(&self.params, Row::new(logits), mask.as_ref(), position)
             .ok_or_else(|| Error::Faulted(format!("the grammar allows no token at position {position}")))
     }
 
@@ -133,13 +172,17 @@ impl Sampler {
     }
 }
 
+fn mask(constraint: &mut dyn Constraint, vocab: usize) -> Result<TokenSet, Error> {
+    let mut allowed = TokenSet::all(vocab);
+    constraint.mask(&mut allowed).map(|()| allowed)
+}
+
 fn penalties(sampling: &Sampling, prompt: &[u32]) -> Option<Penalties> {
     let (repetition, presence, frequency) =
         (sampling.repetition_penalty, sampling.presence_penalty, sampling.frequency_penalty);
     ((repetition, presence, frequency) != (1.0, 0.0, 0.0)).then(|| {
-        let tokens: BTreeSet<_> = prompt.iter().copied().filter(|_| repetition != 1.0).collect();
-        let seen = tokens.into_iter().map(|token| Seen { token, uses: 0 }).collect();
-        Penalties { repetition, presence, frequency, seen }
+        let prompt = prompt.iter().copied().filter(|_| repetition != 1.0).collect();
+        Penalties { repetition, presence, frequency, prompt, seen: Vec::new() }
     })
 }
 
@@ -184,8 +227,8 @@ mod tests {
     struct Rising(usize);
 
     impl Constraint for Rising {
-        fn mask(&mut self, logits: &mut [f32]) -> Result<(), Error> {
-            logits[..self.0].fill(f32::NEG_INFINITY);
+        fn mask(&mut self, allowed: &mut TokenSet) -> Result<(), Error> {
+            (0..self.0 as u32).for_each(|token| allowed.remove(token));
             Ok(())
         }
 

@@ -4,9 +4,10 @@ use std::ops::Range;
 
 use terrace_ids::{HostPageId, PAGE_TOKENS, PageId, WindowId};
 use terrace_interface::{Output, Picture, PrefillProgress, Request};
-use terrace_protocol::ScheduledSequence;
+use terrace_protocol::{Finished, ScheduledSequence};
 
 use crate::blame::FaultCount;
+use crate::checks::{Checks, Unchecked};
 use crate::pages::BlockTable;
 use crate::pipeline::{FirstToken, Scheduled};
 use crate::sampler::{Rows, Sampler};
@@ -34,10 +35,9 @@ pub(crate) struct Sequence {
     /// The newest window that the sequence took part in.
     pub last_window: WindowId,
     pub faults: FaultCount,
-    /// `None` while a `SamplingJob` has it.
-    pub sampler: Option<Box<Sampler>>,
-    /// The window whose rows that job has. Without it, the job's tokens still count, but have to run again.
-    pub uncommitted: Option<Uncommitted>,
+    /// As of the last of `tokens`. While a `SamplingJob` is out, it lacks the grammar.
+    pub sampler: Box<Sampler>,
+    pub checks: Checks,
     /// The first position whose output row has not been used. Rows before it are not asked for again.
     next_row: usize,
     /// The rows before this position need no grammar's mask.
@@ -55,12 +55,6 @@ pub(crate) struct HostBlocks {
     pub state_position: usize,
     /// The sequence takes part in no window until the `Park` with this id has landed.
     pub restoring: Option<u64>,
-}
-
-/// A sequence's share of a finished window, until it is known how many of its rows count.
-pub(crate) struct Uncommitted {
-    pub scheduled: Scheduled,
-    pub prediction: Option<Prediction>,
 }
 
 impl Sequence {
@@ -81,10 +75,10 @@ impl Sequence {
             unreported_cached_tokens: None,
             last_window: WindowId::default(),
             faults: FaultCount::default(),
-            uncommitted: None,
+            checks: Checks::default(),
             next_row: if scores_prompt { 0 } else { prompt_tokens - 1 },
             unmasked_end: (prompt_tokens - 1).saturating_add(sampler.free_tokens()),
-            sampler: Some(sampler),
+            sampler,
             prompt_tokens,
             end_position: prompt_tokens.saturating_add(request.max_tokens).min(context_tokens) - 1,
         }
@@ -111,19 +105,22 @@ impl Sequence {
         self.tokens.len().min(self.end_position)
     }
 
-    pub fn is_sampling(&self) -> bool {
-        self.sampler.is_none()
+    /// The tokens that the stage has sampled after `tokens`, if a window may go on from them.
+    pub fn picks(&self) -> &[u32] {
+        self.checks.to_build_on().map_or(&[], |window| &window.picks)
+    }
+
+    /// How many positions have run in finished windows that the next may go on from.
+    pub fn finished_tokens(&self) -> usize {
+        match self.picks().len() {
+            0 => self.committed_tokens,
+            picks => self.tokens.len() + picks - 1,
+        }
     }
 
     /// Whether the answer has reached `max_tokens` or the end of the context.
     pub fn is_at_limit(&self) -> bool {
         self.next_row == self.end_position
-    }
-
-    /// Whether the last stage can sample the rows at these positions. It has no grammar, and it cannot tell a row
-    /// that scores the prompt from one that verifies a draft.
-    pub fn stage_can_sample(&self, rows: Range<usize>) -> bool {
-        rows.start + 1 >= self.prompt_tokens && rows.end <= self.unmasked_end
     }
 
     /// `None` once the sequence is decoding.
@@ -142,15 +139,17 @@ impl Sequence {
     pub fn schedule(&self, position: usize, first_token: FirstToken, tokens: Vec<u32>) -> Scheduled {
         let end = position + tokens.len();
         let outputs = end.saturating_sub(self.next_row.max(position));
-        let (sampler, stage_samples) = (self.idle_sampler(), self.stage_can_sample(end - outputs..end));
+        // A stage cannot tell a row that scores the prompt from one that verifies a draft.
+        let stage_samples = end - outputs + 1 >= self.prompt_tokens;
+        let needs_masks = outputs > 0 && end > self.unmasked_end;
+        let takes_argmax = stage_samples && !needs_masks && self.sampler.takes_argmax();
         let message = ScheduledSequence {
             position: position as u32,
             drafts: if first_token == FirstToken::Prefill { 0 } else { tokens.len() as u32 - 1 },
             tokens,
             pages: self.table.pages[..end.div_ceil(PAGE_TOKENS)].iter().map(|page| page.0).collect(),
             outputs: outputs as u32,
-            logits: outputs > 0
-                && (sampler.logprobs.is_some() || !stage_samples || sampler.params().is_some()),
+            logits: outputs > 0 && (self.sampler.logprobs.is_some() || !takes_argmax),
             next_token: self.tokens.get(end).copied().filter(|_| outputs == 0),
             ..ScheduledSequence::default()
         };
@@ -163,12 +162,14 @@ impl Sequence {
             read_slots: Vec::new(),
             written_slot: None,
             stage_samples,
+            needs_masks,
+            has_ordered_masks: false,
             is_live: true,
         }
     }
 
     /// Fills in what depends on the tokens before `scheduled`: its n-gram history, its penalties and its
-    /// state. Some of those tokens are in `previous`, if that is still in flight. It also takes the state slots to write.
+    /// state. Some of those tokens are in `previous`, if that is still in flight, or are picks. It also takes the state slots to write.
     pub fn link(
         &self,
         scheduled: &mut Scheduled,
@@ -176,19 +177,28 @@ impl Sequence {
         history_tokens: usize,
         states: &mut StatePool,
     ) {
+        let previous = previous.or(self.checks.to_build_on().map(|window| &window.scheduled));
         let followed = previous.filter(|_| scheduled.first_token == FirstToken::Follows);
         scheduled.message.follows = followed.map(|before| before.index as u32);
         // The stage adds what the window ahead yields to a sequence that follows it.
-        let start = if followed.is_some() { self.tokens.len() } else { scheduled.positions().start };
+        let start = if followed.is_some() {
+            self.tokens.len() + self.picks().len()
+        } else {
+            scheduled.positions().start
+        };
         let token = |position: usize| {
             let in_flight =
                 || previous.map(|before| &before.message.tokens[position - before.positions().start]);
-            self.tokens.get(position).or_else(in_flight)
+            self.tokens
+                .get(position)
+                .or_else(|| self.picks().get(position - self.tokens.len()))
+                .or_else(in_flight)
         };
         scheduled.message.history =
             (start.saturating_sub(history_tokens)..start).filter_map(token).copied().collect();
         let stage_samples = scheduled.stage_samples && scheduled.message.outputs > 0;
-        if let Some(mut params) = self.idle_sampler().params().filter(|_| stage_samples).cloned() {
+        if stage_samples && (scheduled.needs_masks || !self.sampler.takes_argmax()) {
+            let mut params = self.sampler.params().clone();
             let guess = (scheduled.first_token == FirstToken::Guess).then_some(&scheduled.message.tokens[0]);
             let assumed = (self.tokens.len()..start).filter_map(token).chain(guess);
             assumed.for_each(|&token| params.count(token));
@@ -197,7 +207,7 @@ impl Sequence {
         if states.is_recurrent() {
             let read = previous.map_or_else(
                 || self.state.clone(),
-                |before| before.kept_state(before.positions().end, states),
+                |before| before.kept_state(scheduled.positions().start, states),
             );
             let (written, message) =
                 (states.take().expect("the plan fits the slots"), &mut scheduled.message);
@@ -218,51 +228,55 @@ impl Sequence {
     /// Whether `next`, which was started ahead, begins at the position and with the token that the verdict gave.
     pub fn is_continued_by(&self, next: &Scheduled) -> bool {
         next.positions().start == self.committed_tokens
-            && (next.first_token != FirstToken::Guess
-                || next.message.tokens[0] == self.tokens[self.committed_tokens])
+            && next.message.tokens[0] == self.tokens[self.committed_tokens]
     }
 
-    /// Picks this sequence's rows out of a finished window's `tokens` and `logits`.
-    pub fn rows<'a>(
+    /// Picks this sequence's share out of a finished window and its `logits`.
+    pub fn share<'a>(
         &self,
-        scheduled: &Scheduled,
-        tokens: &[u32],
+        scheduled: Scheduled,
+        finished: &Finished,
         logits: &'a [f32],
         vocab: usize,
-    ) -> Rows<'a> {
+    ) -> (Unchecked, Rows<'a>) {
         let (positions, first_row) = (scheduled.rows(), scheduled.first_row);
-        let logits = if scheduled.message.logits {
-            &logits[first_row * vocab..][..positions.len() * vocab]
-        } else {
-            &[]
-        };
+        let chosen = &finished.tokens[first_row..][..positions.len()];
+        let accepted = scheduled.message.accepted(chosen);
+        let proposals = finished.proposals.get(scheduled.index).filter(|made| !made.list.is_empty());
+        let prediction = proposals.zip(accepted).map(|(made, (answered, counted))| {
+            let (position, token) = (scheduled.positions().start + counted - 1, answered[answered.len() - 1]);
+            Prediction { position, token, proposals: made.list.clone() }
+        });
+        let picks = accepted.filter(|_| scheduled.stage_samples).map_or(&[][..], |(answered, _)| answered);
+        // No row counts beyond the picks, since a window that went on from them overwrites those positions.
+        let tokens = if picks.is_empty() { chosen } else { picks };
+        let masked_rows = finished.masked_rows.get(scheduled.index).map_or(0, |&rows| rows as usize);
+        let are_final = scheduled.stage_samples && (!scheduled.needs_masks || masked_rows >= tokens.len());
+        let has_logits = scheduled.message.logits && (!are_final || self.sampler.logprobs.is_some());
         let scored = self.tokens.get(positions.start + 1..self.prompt_tokens.min(positions.end + 1));
-        Rows {
+        let rows = Rows {
             position: positions.start,
-            tokens: tokens[first_row..][..positions.len()].to_vec(),
-            logits: logits.into(),
+            tokens: tokens.to_vec(),
+            logits: if has_logits { &logits[first_row * vocab..][..tokens.len() * vocab] } else { &[] }
+                .into(),
             scored: scored.unwrap_or_default().to_vec(),
             drafts: scheduled.message.tokens[1..][..scheduled.drafts()].to_vec(),
-            stage_samples: scheduled.stage_samples,
-        }
+            are_final,
+        };
+        (Unchecked { scheduled, prediction, picks: picks.to_vec() }, rows)
     }
 
-    /// Adds the outputs of the next rows to the answer, and takes the sampler back.
-    pub fn append(&mut self, outputs: &[Output], sampler: Box<Sampler>) {
+    /// Adds the outputs of the next rows to the answer. The sampler has seen them.
+    pub fn append(&mut self, outputs: &[Output]) {
         let token = |output: &Output| if let &Output::Token { id, .. } = output { Some(id) } else { None };
         self.tokens.extend(outputs.iter().filter_map(token));
         self.next_row += outputs.len();
-        self.unmasked_end = (self.tokens.len() - 1).saturating_add(sampler.free_tokens());
-        self.sampler = Some(sampler);
+        self.unmasked_end = (self.tokens.len() - 1).saturating_add(self.sampler.free_tokens());
     }
 
     /// Commits the tokens of `scheduled` before `end`.
     pub fn commit(&mut self, scheduled: &Scheduled, end: usize, states: &StatePool) {
         (self.committed_tokens, self.state) = (end, scheduled.kept_state(end, states));
         self.faults.clear_before(self.committed_tokens);
-    }
-
-    fn idle_sampler(&self) -> &Sampler {
-        self.sampler.as_ref().expect("a sequence is not scheduled while it samples")
     }
 }

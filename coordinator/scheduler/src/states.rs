@@ -75,8 +75,7 @@ impl StatePool {
 
     /// The numbers of the sliding pages that the tokens at these positions see or write.
     pub fn sliding_pages(&self, positions: Range<usize>) -> Range<usize> {
-        let first = (positions.start / PAGE_TOKENS).saturating_sub(self.sliding_pages);
-        if self.slides() { first..positions.end.div_ceil(PAGE_TOKENS) } else { 0..0 }
+        terrace_protocol::sliding_pages(positions, self.sliding_pages)
     }
 
     /// How many slots the state at this position has.

@@ -2,7 +2,7 @@
 
 use terrace_board::Geometry;
 use terrace_ids::PAGE_TOKENS;
-use terrace_interface::{Constraint, Error, Request, Sampling};
+use terrace_interface::{Constraint, Error, Request, Sampling, TokenSet};
 use terrace_residency::{Budget, Guard, Mode, Policy, Sizing, StageSizing};
 use terrace_scheduler::Settings;
 
@@ -25,6 +25,8 @@ pub struct Scenario {
     pub spare_grains: Option<u64>,
     /// Numbers for `request`.
     pub requests: Vec<usize>,
+    /// A grammar's job takes about this many of its thread's steps.
+    pub job_steps: usize,
     pub cancellations: usize,
     pub faults: usize,
     pub removed_fence: Option<Guard>,
@@ -38,6 +40,7 @@ impl Scenario {
             2 => Self::parking(random),
             3 => Self::crowded(random),
             4 => Self::sliding(random),
+            5 => Self::slow_grammars(random),
             _ => Self::any(random_sizing(random), random),
         }
     }
@@ -71,6 +74,15 @@ impl Scenario {
             settings: Settings { kv_pages: CONTEXT_PAGES, parallel: 3, state_slots, ..any.settings },
             ..any
         }
+    }
+
+    /// Grammars whose masks are often late, on one stage, where windows go on from its picks.
+    fn slow_grammars(random: &mut Random) -> Self {
+        let stages = vec![StageSizing { banks: 0..LAYERS, budget: Budget::Share(0.5) }];
+        let any = Self::any(Sizing { stages, ..random_sizing(random) }, random);
+        let numbers = std::iter::repeat_with(|| random.below(REQUESTS));
+        let requests = numbers.filter(|&number| request(number).constraint.is_some()).take(3).collect();
+        Self { requests, job_steps: random.pick(&[10, 40]), ..any }
     }
 
     /// Only with two windows in flight on different stages can a verdict start a swap with resident RAM while a window
@@ -109,6 +121,7 @@ impl Scenario {
             policy,
             spare_grains: random.pick(&[None, None, Some(0), Some(3), Some(12)]),
             requests: (0..random.within(1..=4)).map(|_| random.below(REQUESTS)).collect(),
+            job_steps: 1,
             cancellations: random.pick(&[0, 0, 1, 2]),
             faults: random.pick(&[0, 1, 2, 4, 8]),
             removed_fence: None,
@@ -131,6 +144,7 @@ impl Scenario {
             policy: Policy::default(),
             spare_grains: None,
             requests: vec![request],
+            job_steps: 1,
             cancellations: 0,
             faults: 0,
             removed_fence: None,
@@ -155,6 +169,7 @@ pub fn request(number: usize) -> Request {
         sampling: Sampling {
             temperature: random.pick(&[0.0, 0.0, 0.8]),
             presence_penalty: if number.is_multiple_of(5) { 0.1 } else { 0.0 },
+            repetition_penalty: if number % 10 == 5 { 1.2 } else { 1.0 },
             seed: number as u64,
             ..Sampling::default()
         },
@@ -170,6 +185,7 @@ pub fn request(number: usize) -> Request {
 }
 
 /// After its `free` tokens it bans one that depends on how many it has accepted, so it shows if it sees one twice.
+#[derive(Clone)]
 struct Grammar {
     accepted: usize,
     free: usize,
@@ -177,9 +193,9 @@ struct Grammar {
 }
 
 impl Constraint for Grammar {
-    fn mask(&mut self, logits: &mut [f32]) -> Result<(), Error> {
+    fn mask(&mut self, allowed: &mut TokenSet) -> Result<(), Error> {
         if self.free_tokens() == 0 {
-            logits[3 * self.accepted % VOCAB] = f32::NEG_INFINITY;
+            allowed.remove((3 * self.accepted % VOCAB) as u32);
         }
         Ok(())
     }
@@ -190,6 +206,10 @@ impl Constraint for Grammar {
         }
         self.accepted += 1;
         Ok(())
+    }
+
+    fn fork(&self) -> Option<Box<dyn Constraint>> {
+        (self.accepted % 5 != 4).then(|| Box::new(self.clone()) as _)
     }
 
     fn free_tokens(&self) -> usize {

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use terrace_board::Geometry;
 use terrace_ids::{Helper, PAGE_TOKENS, Place, WorkerId};
-use terrace_protocol::{Finished, Report, TableEntry, Window, sample_window, with_rows};
+use terrace_protocol::{Finished, Report, SequenceMasks, TableEntry, Window, sample_window, with_rows};
 
 use crate::board::{Board, Order, parity};
 use crate::pool::Borrower;
@@ -39,6 +39,7 @@ pub struct Stage {
     table: Vec<TableEntry>,
     caches: Vec<KvCache>,
     queue: VecDeque<Window>,
+    pub masks: Vec<SequenceMasks>,
     pass: Option<Pass>,
     /// The window just before, and its result. Both are empty if it was aborted.
     last: (Window, Finished),
@@ -56,6 +57,7 @@ impl Stage {
             caches: layers.clone().map(|_| KvCache::new(settings.kv_pages, settings.state_slots)).collect(),
             layers,
             queue: VecDeque::new(),
+            masks: Vec::new(),
             pass: None,
             last: Default::default(),
         }
@@ -250,7 +252,7 @@ impl Stage {
             }
             logits.resize(self.geometry.output_rows * VOCAB, f32::NAN);
             let row = |row| terrace_sampler::Row::new(&logits[row * VOCAB..][..VOCAB]);
-            sample_window(&pass.window.sequences, &mut pass.finished.tokens, row);
+            sample_window(&pass.window, &mut self.masks, &mut pass.finished, row);
             for (scheduled, rows) in with_rows(&pass.window.sequences) {
                 let accepted =
                     scheduled.accepted(&pass.finished.tokens[rows]).zip(scheduled.drafting.as_ref());

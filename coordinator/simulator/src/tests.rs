@@ -56,6 +56,8 @@ fn check_seeds(seeds: impl Iterator<Item = u64>) {
             ("restored pages", world.restored[0]),
             ("restored states", world.restored[1]),
             ("windows beside a grammar at work", world.windows_beside_masks),
+            ("rows sampled under their masks", world.masked_rows),
+            ("refuted picks", windows.rolled_back * u64::from(scenario.settings.geometry.stages == 1)),
             ("windows in lent slots", world.windows_on_loan),
             ("the same with resident RAM", world.windows_on_loan * u64::from(scenario.sizing.resident_ram)),
             ("failed grammars", requests.failed),
@@ -97,6 +99,7 @@ fn undisturbed_greedy_answers_are_the_toy_models() {
         let (request, tokens) = (request(number), outputs.iter().filter_map(token).collect::<Vec<_>>());
         if request.sampling.temperature == 0.0
             && request.stop_tokens.is_empty()
+            && request.sampling.repetition_penalty == 1.0
             && request.constraint.is_none()
         {
             assert_eq!(tokens, greedy_answer(&request.prompt, request.max_tokens), "request {number}");

@@ -91,6 +91,9 @@ pub trait Parser: Send {
 
     /// Where the answer is now.
     fn thinking(&self) -> Thinking;
+
+    /// A copy that goes on by itself. `None` while it holds a call, which a parser without tools never does.
+    fn fork(&self) -> Option<Box<dyn Parser>>;
 }
 
 /// The text that a model writes before its calls.

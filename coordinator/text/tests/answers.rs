@@ -4,7 +4,7 @@ use std::time::UNIX_EPOCH;
 
 use proptest::test_runner::{Config, RngSeed};
 use serde_json::{Value, json};
-use terrace_interface::Finish;
+use terrace_interface::{Constraint, Finish, TokenSet};
 use terrace_text::{Chat, Decoder, Ending, Error, Event, Message, Prompt, Role, Structure, Text, Tool};
 
 use crate::models::{END, GRANITE, QWEN3, QWEN3_5, encode, model};
@@ -146,15 +146,27 @@ impl Request {
     pub fn allows(&self, text: &str) -> bool {
         let mut constraint = self.model.constraint(&self.structure, &Default::default()).unwrap().unwrap();
         let mut free_tokens = 0usize;
-        encode(&self.model, text).into_iter().chain([END]).all(|id| {
-            // A model's logits may be padded past its vocabulary.
-            let mut logits = vec![0.0; self.model.tokenizer().vocab() + 3];
-            constraint.mask(&mut logits).unwrap();
+        // A model's logits may be padded past its vocabulary.
+        let all = TokenSet::all(self.model.tokenizer().vocab() + 3);
+        let mask_of = |constraint: &mut dyn Constraint| {
+            let mut allowed = all.clone();
+            constraint.mask(&mut allowed).map(|()| allowed).unwrap()
+        };
+        // The second is never asked for a mask, like a grammar whose forks have given them all.
+        let (mut fork, mut unasked) = (constraint.fork().unwrap(), constraint.fork().unwrap());
+        encode(&self.model, text).into_iter().chain([END]).enumerate().all(|(index, id)| {
+            let allowed = mask_of(&mut *constraint);
+            assert_eq!(mask_of(&mut *fork), allowed, "a fork has gone astray");
+            if index % 3 == 0 {
+                fork = unasked.fork().unwrap();
+            }
             free_tokens = constraint.free_tokens().max(free_tokens.saturating_sub(1));
-            assert!(free_tokens == 0 || logits.iter().all(|&logit| logit == 0.0), "a free token is masked");
-            let is_allowed = logits[id as usize] == 0.0;
+            assert!(free_tokens == 0 || allowed == all, "a free token is masked");
+            let is_allowed = allowed.contains(id);
             if is_allowed {
-                constraint.accept(id).unwrap();
+                [&mut constraint, &mut fork, &mut unasked]
+                    .into_iter()
+                    .for_each(|each| each.accept(id).unwrap());
             }
             is_allowed
         })

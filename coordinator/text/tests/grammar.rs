@@ -3,7 +3,7 @@
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 
 use serde_json::json;
-use terrace_interface::Finish;
+use terrace_interface::{Finish, TokenSet};
 use terrace_text::{Chat, ToolChoice};
 
 use crate::answers::{JSON, LIST, Request, XML, hermes, question, with_tools, xml};
@@ -182,10 +182,9 @@ fn babble(request: &Request, value_closer: &str, seed: u64) -> Vec<u32> {
     let mut ids = Vec::new();
     while !ids.last().is_some_and(|id| model.tokenizer().end_tokens().contains(id)) {
         let random = BuildHasherDefault::<DefaultHasher>::new().hash_one((seed, ids.len())) as usize;
-        let mut logits = vec![0.0; model.tokenizer().vocab()];
-        constraint.mask(&mut logits).unwrap();
-        let mut allowed: Vec<u32> =
-            (0..logits.len() as u32).filter(|&id| logits[id as usize] == 0.0).collect();
+        let (vocab, mut mask) = (model.tokenizer().vocab(), TokenSet::all(model.tokenizer().vocab()));
+        constraint.mask(&mut mask).unwrap();
+        let mut allowed: Vec<u32> = (0..vocab as u32).filter(|&id| mask.contains(id)).collect();
         if random.is_multiple_of(2) && allowed.iter().any(|id| closers.contains(id)) {
             allowed.retain(|id| closers.contains(id));
         }

@@ -71,8 +71,8 @@ impl<'a> Input<'a> {
 /// The sliding pages that a sequence's tokens see or write. `None` if it lacks one.
 fn sliding_pages(sequence: &ScheduledSequence, earlier_pages: usize) -> Option<&[u32]> {
     let (position, listed_from) = (sequence.position as usize, sequence.first_sliding_page as usize);
-    let first = (position / PAGE_TOKENS).saturating_sub(earlier_pages).checked_sub(listed_from)?;
-    sequence.sliding_pages.get(first..(position + sequence.tokens.len()).div_ceil(PAGE_TOKENS) - listed_from)
+    let pages = terrace_protocol::sliding_pages(position..position + sequence.tokens.len(), earlier_pages);
+    sequence.sliding_pages.get(pages.start.checked_sub(listed_from)?..)?.get(..pages.len())
 }
 
 /// `earlier_pages` is `Tables::sliding_pages`.
@@ -95,10 +95,8 @@ fn checked<'a>(sequence: &'a ScheduledSequence, sizes: &Sizes, earlier_pages: us
     ensure!(sequence.logits || sequence.sampling.is_none(), "a sequence is to be sampled without its logits");
     ensure!(end <= sizes.context_tokens, "a sequence ends past the context");
     ensure!(pages.iter().all(|&page| (page as usize) < sizes.pages), "a page lies outside the KV cache");
-    let sliding_pages = match earlier_pages {
-        0 => &[],
-        _ => sliding_pages(sequence, earlier_pages).context("a sequence has too few sliding pages")?,
-    };
+    let sliding_pages =
+        sliding_pages(sequence, earlier_pages).context("a sequence has too few sliding pages")?;
     ensure!(
         sequence
             .state

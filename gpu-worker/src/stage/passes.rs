@@ -7,7 +7,7 @@ use terrace_ids::Helper;
 use terrace_program::PassKind;
 use terrace_program::passes::banks_of;
 use terrace_program::steps::InputSource;
-use terrace_protocol::{Finished, Proposal, Report, Window, sample_window};
+use terrace_protocol::{Finished, Proposal, Report, SequenceMasks, Window, sample_window};
 use terrace_sampler::{LOGIT_BLOCK, Row};
 
 use super::input::{Input, embed};
@@ -104,7 +104,8 @@ impl Stage {
             let proposal = |(&token, &confidence)| Proposal { token, confidence };
             work.proposed = outcome.argmax.iter().zip(outcome.probabilities).map(proposal).collect();
         } else if !outcome.argmax.is_empty() && !is_aborted() {
-            finished.tokens = choose_tokens(board, window, &outcome);
+            let mut masks = self.masks.lock().expect("a panic ends the process");
+            choose_tokens(board, window, &mut masks, &outcome, finished);
         }
         for experts in banks.iter().map(|bank| bank.expert_numbers()) {
             work.outbox.add_uses(experts.start, &outcome.uses[experts]);
@@ -113,18 +114,24 @@ impl Stage {
     }
 }
 
-/// The token of each output row of a main pass that was not aborted.
-fn choose_tokens(board: &Board, window: &Window, outcome: &Outcome<'_>) -> Vec<u32> {
+/// Sets the token of each output row of a main pass that was not aborted.
+fn choose_tokens(
+    board: &Board,
+    window: &Window,
+    masks: &mut Vec<SequenceMasks>,
+    outcome: &Outcome<'_>,
+    finished: &mut Finished,
+) {
     // SAFETY: the device is through with the pass, and only this thread starts another.
     let (logits, vocab) = (unsafe { board.logits(window.id) }, board.geometry().vocab);
-    let (mut tokens, blocks) = (outcome.argmax.to_vec(), vocab.div_ceil(LOGIT_BLOCK));
-    sample_window(&window.sequences, &mut tokens, |row| {
+    let blocks = vocab.div_ceil(LOGIT_BLOCK);
+    finished.tokens = outcome.argmax.to_vec();
+    sample_window(window, masks, finished, |row| {
         let scores = &logits[row * vocab..][..vocab];
         outcome
             .maxima
             .map_or_else(|| Row::new(scores), |all| Row::with_maxima(scores, &all[row * blocks..][..blocks]))
     });
-    tokens
 }
 
 fn add_counters(report: &mut Report, pass: &Counters) {

@@ -1,6 +1,6 @@
 //! What a stage holds between windows, and how it is set up.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, Result, ensure};
 use terrace_board::Memory;
@@ -11,7 +11,7 @@ use terrace_device::{
 use terrace_model::Model;
 use terrace_program::StageProgram;
 use terrace_program::steps::InputSource;
-use terrace_protocol::{ParkingArea, Window, Workspace};
+use terrace_protocol::{ParkingArea, SequenceMasks, Window, Workspace};
 
 use super::parking::Parking;
 use super::pictures::Encoder;
@@ -31,6 +31,8 @@ pub struct Stage {
     pub(super) store: Option<Arc<Store>>,
     pub(super) pool: Buffer,
     pub encoder: Option<Encoder>,
+    /// The masks that have arrived, for windows that are yet to be sampled.
+    pub masks: Arc<Mutex<Vec<SequenceMasks>>>,
     /// By `InputSource`: the rows that the host has looked up for the running pass.
     pub(super) inputs: [Vec<f32>; 3],
     /// The values in a token's n-gram rows; 0 unless the stage has the layer that takes them.
@@ -67,6 +69,7 @@ impl Stage {
             store: None,
             pool: Buffer::default(),
             encoder: None,
+            masks: Arc::default(),
             inputs: Default::default(),
         })
     }

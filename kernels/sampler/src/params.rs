@@ -1,5 +1,7 @@
 //! A request's sampling parameters, with the tokens that its penalties have counted.
 
+use crate::TokenSet;
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct SamplingParams {
     pub temperature: f32,
@@ -8,6 +10,7 @@ pub struct SamplingParams {
     pub top_p: f32,
     pub min_p: f32,
     pub seed: u64,
+    /// In ascending order of token.
     pub biases: Vec<Bias>,
     pub penalties: Option<Penalties>,
 }
@@ -24,11 +27,13 @@ pub struct Penalties {
     pub repetition: f32,
     pub presence: f32,
     pub frequency: f32,
-    /// The tokens to penalize, in ascending order of id.
+    /// The prompt's tokens, for the repetition penalty. However long the prompt, they take a bit of the vocabulary each.
+    pub prompt: TokenSet,
+    /// The answer's tokens, in ascending order of id.
     pub seen: Vec<Seen>,
 }
 
-/// A token of the prompt or the answer, and how often the answer has it.
+/// A token of the answer, and how often the answer has it.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Seen {
     pub token: u32,
@@ -47,13 +52,5 @@ impl SamplingParams {
             Ok(index) => seen[index].uses += 1,
             Err(index) => seen.insert(index, Seen { token, uses: 1 }),
         }
-    }
-}
-
-impl Penalties {
-    /// Penalizes the logit of a seen token, which occurs `uses` times in the answer.
-    pub(crate) fn apply(&self, score: f32, uses: u32) -> f32 {
-        let score = if score > 0.0 { score / self.repetition } else { score * self.repetition };
-        if uses > 0 { score - (self.presence + self.frequency * uses as f32) } else { score }
     }
 }

@@ -2,17 +2,20 @@
 
 use std::borrow::Cow;
 
+use crate::edits::Edits;
 use crate::math::{max, vectorized};
 
 /// Sampling starts from the largest logit of each block of this many.
 pub const LOGIT_BLOCK: usize = 128;
 
-/// A row of scores (logits, perhaps biased or penalized), and the maximum of each block.
+/// A row of scores (logits, perhaps masked, penalized or biased), and the maximum of each block.
 pub struct Row<'a> {
+    /// Before the edits. They stay so, since logprobs need them.
     scores: &'a [f32],
+    edits: Edits<'a>,
     pub(crate) maxima: Cow<'a, [f32]>,
-    /// A copy of each block that a bias or penalty has changed. The original stays, since logprobs need it.
-    copies: Vec<Option<Box<[f32]>>>,
+    /// For each block of an edited row, whether `maxima` has only an upper bound on its maximum.
+    is_bound: Vec<bool>,
 }
 
 #[inline(always)]
@@ -36,49 +39,80 @@ impl<'a> Row<'a> {
                 }
             },
         );
-        Self { scores, maxima: maxima.into(), copies: Vec::new() }
+        Self { scores, edits: Edits::default(), maxima: maxima.into(), is_bound: Vec::new() }
     }
 
     /// Like `new`, for a row whose block maxima the card has already computed.
     pub fn with_maxima(scores: &'a [f32], maxima: &'a [f32]) -> Self {
         assert_eq!(maxima.len(), scores.len().div_ceil(LOGIT_BLOCK));
-        Self { scores, maxima: maxima.into(), copies: Vec::new() }
+        Self { scores, edits: Edits::default(), maxima: maxima.into(), is_bound: Vec::new() }
     }
 
     pub(crate) fn len(&self) -> usize {
         self.scores.len()
     }
 
-    pub(crate) fn block(&self, block: usize) -> &[f32] {
-        self.copies.get(block).and_then(Option::as_deref).unwrap_or_else(|| block_of(self.scores, block))
+    pub(crate) fn block(&self, block: usize) -> Cow<'a, [f32]> {
+        let mut scores = Cow::Borrowed(block_of(self.scores, block));
+        if !self.edits.are_none() {
+            self.edits.apply(block, scores.to_mut());
+        }
+        scores
     }
 
-    /// Replaces the score at each index by a function of it.
-    pub(crate) fn change(&mut self, changes: impl Iterator<Item = (u32, impl Fn(f32) -> f32)>) {
-        let mut changes = changes.map(|(index, change)| (index as usize, change)).peekable();
-        while let Some(block) = changes.peek().map(|(index, _)| index / LOGIT_BLOCK) {
-            self.copies.resize(self.maxima.len(), None);
-            let scores = self.copies[block].get_or_insert_with(|| block_of(self.scores, block).into());
-            while let Some((index, change)) = changes.next_if(|(index, _)| index / LOGIT_BLOCK == block) {
-                scores[index % LOGIT_BLOCK] = change(scores[index % LOGIT_BLOCK]);
-            }
-            self.maxima.to_mut()[block] = max(scores);
+    /// This reads only the blocks that have a bias.
+    pub(crate) fn with_edits(self, edits: Edits<'a>) -> Self {
+        let mut row = Self { edits, ..self };
+        if !edits.are_none() {
+            edits.bound(row.maxima.to_mut());
+            row.is_bound = row.maxima.iter().map(|&max| max > f32::NEG_INFINITY).collect();
+            edits.biases.iter().for_each(|bias| row.tighten(bias.token as usize / LOGIT_BLOCK));
+        }
+        row
+    }
+
+    fn tighten(&mut self, block: usize) {
+        if std::mem::take(&mut self.is_bound[block]) {
+            self.maxima.to_mut()[block] = max(&self.block(block));
         }
     }
 
-    /// The `count` largest scores with their indices, best first; ties go to the lower index.
-    pub(crate) fn best(&self, count: usize) -> Vec<(u32, f32)> {
-        let maxima = &self.maxima;
-        // The floor is the `count`-th largest block maximum. `count` scores reach it, so no lower one is needed.
-        let floor = match count.checked_sub(1).filter(|&rank| rank < maxima.len()) {
-            Some(rank) => *maxima.to_vec().select_nth_unstable_by(rank, |a, b| b.total_cmp(a)).1,
+    /// The `count`-th largest of `maxima`.
+    fn floor(&self, count: usize) -> f32 {
+        match count.checked_sub(1).filter(|&rank| rank < self.maxima.len()) {
+            Some(rank) => *self.maxima.to_vec().select_nth_unstable_by(rank, |a, b| b.total_cmp(a)).1,
             None => f32::NEG_INFINITY,
-        };
-        let blocks = (0..maxima.len()).filter(|&block| maxima[block] >= floor);
-        let mut found: Vec<(u32, f32)> = blocks
-            .flat_map(|block| ((block * LOGIT_BLOCK) as u32..).zip(self.block(block).iter().copied()))
-            .filter(|&(_, score)| score >= floor && score > f32::NEG_INFINITY)
-            .collect();
+        }
+    }
+
+    /// The blocks that have only a bound, which reaches `floor`.
+    fn bounds_from(&self, floor: f32) -> Vec<usize> {
+        (0..self.is_bound.len())
+            .filter(|&block| self.is_bound[block] && self.maxima[block] >= floor)
+            .collect()
+    }
+
+    /// The `count`-th largest block maximum. It replaces ever more of the largest bounds, until none reaches that.
+    fn true_floor(&mut self, count: usize) -> f32 {
+        let (mut floor, mut reach) = (self.floor(count), count);
+        while !self.bounds_from(floor).is_empty() {
+            reach = reach.saturating_mul(4);
+            self.bounds_from(self.floor(reach)).into_iter().for_each(|block| self.tighten(block));
+            floor = self.floor(count);
+        }
+        floor
+    }
+
+    /// The `count` largest scores with their indices, best first; ties go to the lower index.
+    pub(crate) fn best(&mut self, count: usize) -> Vec<(u32, f32)> {
+        // `count` scores reach the floor, so no lower one is needed.
+        let floor = self.true_floor(count).max(f32::MIN);
+        let mut found: Vec<(u32, f32)> = Vec::new();
+        for block in (0..self.maxima.len()).filter(|&block| self.maxima[block] >= floor) {
+            let scores = self.block(block);
+            let indexed = ((block * LOGIT_BLOCK) as u32..).zip(scores.iter().copied());
+            found.extend(indexed.filter(|&(_, score)| score >= floor));
+        }
         // Adding zero makes -0 and +0 a tie.
         let order = |a: &(u32, f32), b: &(u32, f32)| (b.1 + 0.0).total_cmp(&(a.1 + 0.0)).then(a.0.cmp(&b.0));
         if found.len() > count {

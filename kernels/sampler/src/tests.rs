@@ -41,7 +41,7 @@ fn expected(logits: &[f32], sampling: &SamplingParams) -> Vec<f64> {
 }
 
 fn samples(logits: &[f32], sampling: &SamplingParams, count: usize) -> Vec<u32> {
-    (0..count).map(|position| sample(sampling, Row::new(logits), position).unwrap()).collect()
+    (0..count).map(|position| sample(sampling, Row::new(logits), None, position).unwrap()).collect()
 }
 
 #[test]
@@ -118,7 +118,7 @@ fn a_draw_depends_on_the_seed_and_the_position_alone() {
     let logits = row(1000, 2.0);
     let sampling = |seed| SamplingParams { top_p: 0.5, seed, ..PLAIN };
     let tokens = samples(&logits, &sampling(1), 20);
-    assert_eq!(sample(&sampling(1), Row::new(&logits), 13), Some(tokens[13]));
+    assert_eq!(sample(&sampling(1), Row::new(&logits), None, 13), Some(tokens[13]));
     assert_ne!(tokens, samples(&logits, &sampling(2), 20));
 }
 
@@ -155,7 +155,8 @@ fn exp_is_accurate_and_vectors_give_the_scalar_bits() {
 fn biases_act_as_if_they_were_in_the_row() {
     let logits = row(1000, 20.0);
     let best = ranked(&logits)[0] as u32;
-    let biases = [(best, -100.0), (999, 9.0), (5, 30.0), (999, 9.0), (5, -12.0)];
+    let mut biases = [(best, -100.0), (999, 9.0), (5, 30.0), (999, 9.0), (5, -12.0)];
+    biases.sort_by_key(|&(token, _)| token);
     let mut changed = logits.clone();
     biases.iter().for_each(|&(token, amount)| changed[token as usize] += amount);
     for (temperature, top_k, top_p) in [(0.0, 0, 1.0), (1.0, 0, 1.0), (1.0, 0, 0.7), (1.0, 3, 1.0)] {
@@ -166,6 +167,84 @@ fn biases_act_as_if_they_were_in_the_row() {
         };
         assert_eq!(samples(&logits, &biased, 500), samples(&changed, &plain, 500));
         assert_ne!(samples(&logits, &biased, 500), samples(&logits, &plain, 500));
+    }
+}
+
+/// Penalizes a prompt that has every third token, and an answer that has every seventh up to three times.
+fn penalties(vocab: u32, repetition: f32, presence: f32, frequency: f32) -> Penalties {
+    let seen = (0..vocab).step_by(7).map(|token| Seen { token, uses: 1 + token % 3 }).collect();
+    Penalties { repetition, presence, frequency, prompt: (0..vocab).step_by(3).collect(), seen }
+}
+
+#[test]
+fn masks_and_penalties_act_as_if_they_were_in_the_row() {
+    const VOCAB: u32 = 5003;
+    let masks: [&dyn Fn(u32) -> bool; 3] =
+        [&|_| true, &|id| id % 5 != 0 && id / 300 != 2, &|id| id % 997 == 11];
+    // In a flat row no block is light, so equal scores give equal samples whatever the bounds are.
+    for (logits, is_flat) in [(row(VOCAB as usize, 5.0), true), (row(VOCAB as usize, 90.0), false)] {
+        for (repetition, presence, frequency) in
+            [(1.3, 0.0, 0.0), (0.7, 0.5, 0.2), (1.0, 0.5, -0.9), (2.0, -2.0, 0.1)]
+        {
+            for allows in masks {
+                let edited = |(id, &logit): (u32, &f32)| {
+                    let repeated = if logit > 0.0 { logit / repetition } else { logit * repetition };
+                    match id {
+                        _ if !allows(id) => f32::NEG_INFINITY,
+                        _ if id % 7 == 0 => repeated - (presence + frequency * (1 + id % 3) as f32),
+                        _ if id % 3 == 0 => repeated,
+                        _ => logit,
+                    }
+                };
+                let changed: Vec<f32> = (0..).zip(&logits).map(edited).collect();
+                let mask: TokenSet = (0..VOCAB).filter(|&id| allows(id)).collect();
+                let cases = [(0.0, 0, 1.0), (9.0, 9, 0.9), (9.0, 300, 1.0), (2.0, 0, 0.8)];
+                for &(temperature, top_k, top_p) in &cases[..3 + usize::from(is_flat)] {
+                    let plain = SamplingParams { temperature, top_k, top_p, ..PLAIN };
+                    let penalties = Some(penalties(VOCAB, repetition, presence, frequency));
+                    let sampling = SamplingParams { penalties, ..plain.clone() };
+                    let found =
+                        (0..20).map(|at| sample(&sampling, Row::new(&logits), Some(&mask), at).unwrap());
+                    assert_eq!(
+                        Vec::from_iter(found),
+                        samples(&changed, &plain, 20),
+                        "{plain:?} {repetition}"
+                    );
+                }
+            }
+        }
+    }
+}
+
+#[test]
+fn a_mask_with_every_token_changes_no_sample_and_an_empty_one_gives_none() {
+    let logits = row(5003, 40.0);
+    for penalties in [None, Some(penalties(5003, 1.3, 0.5, 0.1))] {
+        let sampling = SamplingParams { penalties, top_p: 0.99, ..PLAIN };
+        let masked = |mask: &TokenSet, at| sample(&sampling, Row::new(&logits), Some(mask), at);
+        let found = (0..300).map(|at| masked(&TokenSet::all(5003), at).unwrap());
+        assert_eq!(Vec::from_iter(found), samples(&logits, &sampling, 300));
+        assert_eq!(masked(&TokenSet::default(), 0), None);
+    }
+}
+
+#[test]
+fn a_prompt_with_the_whole_vocabulary_has_no_further_block_read() {
+    // Each block's logits are one lower than those before. Past the best 16 of 1,000, a block that is read would win.
+    const VOCAB: usize = 1000 * LOGIT_BLOCK;
+    let maxima: Vec<_> = (0..1000).map(|block| 10.0 - block as f32).collect();
+    let logits: Vec<_> = (0..VOCAB)
+        .map(|id| id / LOGIT_BLOCK)
+        .map(|block| if block < 16 { maxima[block] } else { 1e6 })
+        .collect();
+    let penalties = Penalties { prompt: TokenSet::all(VOCAB), ..penalties(0, 1.1, 0.0, 0.0) };
+    let mask: TokenSet = (0..VOCAB as u32).step_by(2).collect();
+    for (temperature, top_k) in [(0.0, 0), (0.5, 0), (1.0, 4)] {
+        let sampling = SamplingParams { temperature, top_k, penalties: Some(penalties.clone()), ..PLAIN };
+        for position in 0..20 {
+            let token = sample(&sampling, Row::with_maxima(&logits, &maxima), Some(&mask), position).unwrap();
+            assert!((token as usize) < 16 * LOGIT_BLOCK && mask.contains(token), "{token}");
+        }
     }
 }
 
@@ -189,7 +268,16 @@ fn time_a_row() {
     for (top_k, top_p) in [(40, 0.95), (0, 1.0), (0, 0.95)] {
         let sampling = SamplingParams { temperature: 0.7, top_k, top_p, ..PLAIN };
         time(&format!("top-k {top_k}, top-p {top_p}"), &mut |at| {
-            sample(&sampling, Row::with_maxima(&logits, &maxima), at).unwrap()
+            sample(&sampling, Row::with_maxima(&logits, &maxima), None, at).unwrap()
+        });
+    }
+    let penalties =
+        Some(Penalties { prompt: (0..151_936).step_by(3).collect(), ..penalties(3000, 1.1, 0.0, 0.0) });
+    let mask = (0..151_936).filter(|id| id % 50 != 1).collect();
+    for (name, temperature) in [("greedy", 0.0), ("top-p 0.95", 0.7)] {
+        let sampling = SamplingParams { temperature, top_p: 0.95, penalties: penalties.clone(), ..PLAIN };
+        time(&format!("{name}, a mask and a prompt of 50,000 tokens"), &mut |at| {
+            sample(&sampling, Row::with_maxima(&logits, &maxima), Some(&mask), at).unwrap()
         });
     }
     time("5 logprobs", &mut |_| logprobs(&logits, 0, 5).1[0].0);

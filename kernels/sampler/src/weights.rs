@@ -90,7 +90,7 @@ impl<'a> Weights<'a> {
         vectorized(
             #[inline(always)]
             || {
-                for (place, (kept, &score)) in weights.iter_mut().zip(scores).enumerate() {
+                for (place, (kept, &score)) in weights.iter_mut().zip(scores.iter()).enumerate() {
                     let value = weight(score, self.max, self.scale);
                     let is_kept = (value > floor.weight) | (value == floor.weight) & ((place as u32) < ties);
                     *kept = if is_kept { value } else { 0.0 };

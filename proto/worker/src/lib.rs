@@ -4,12 +4,14 @@ mod busy_poll;
 mod drafts;
 mod sampling;
 mod server;
+mod sliding;
 
 pub use busy_poll::BusyPoll;
 pub use drafts::with_rows;
 pub use messages::*;
 pub use sampling::sample_window;
 pub use server::{Events, Service, serve};
+pub use sliding::sliding_pages;
 
 #[allow(clippy::large_enum_variant)]
 mod messages {

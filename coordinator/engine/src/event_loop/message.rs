@@ -15,7 +15,6 @@ pub type Inbox = mpsc::UnboundedSender<Message>;
 pub enum Message {
     Submit(Box<Request>, std::sync::mpsc::Sender<Result<Outputs, Error>>),
     Cancel(RequestId),
-    /// The result of a sampling job that `dispatch` did not wait for.
     Sampled(Sampled),
     /// A picture's pixels.
     Decoded(Result<Vec<u8>, Error>),

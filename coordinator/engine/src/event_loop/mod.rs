@@ -8,7 +8,6 @@ mod health;
 mod message;
 mod profile;
 mod restarts;
-mod sampling;
 mod serving;
 mod startup;
 mod status;

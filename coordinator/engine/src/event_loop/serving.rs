@@ -16,7 +16,6 @@ use tokio::sync::mpsc;
 use tokio::task::AbortHandle;
 
 use super::message::{Inbox, Message};
-use super::sampling;
 use super::workers::{Process, Workers};
 use crate::Settings;
 use crate::machine::available_ram_bytes;
@@ -266,12 +265,12 @@ impl Serving {
                     sent_window = true;
                 }
                 Action::Round { worker, round } => workers.send(worker, command::Kind::Round(round)),
-                Action::Sample(jobs) => {
+                Action::Sample(job) => {
                     let inbox = self.inbox.clone();
-                    let late = move |sampled| drop(inbox.send(Message::Sampled(sampled)));
-                    sampling::run(jobs.into_iter().map(|job| || job.run()), late)
-                        .into_iter()
-                        .for_each(|sampled| self.handle(Event::Sampled(sampled)));
+                    tokio::task::spawn_blocking(move || drop(inbox.send(Message::Sampled(job.run()))));
+                }
+                Action::Masks { stage, masks } => {
+                    workers.send(WorkerId::Stage(stage), command::Kind::Masks(masks))
                 }
                 Action::Decode(picture) => {
                     let inbox = self.inbox.clone();

@@ -227,7 +227,7 @@ impl Workers {
             command::Kind::Window(window) => windows.push_back(window.id),
             command::Kind::Round(round) => rounds.push_back(round.id),
             // The watchdog does not follow parking, because a stage puts its own time limit on those copies.
-            command::Kind::Park(_) => {}
+            command::Kind::Park(_) | command::Kind::Masks(_) => {}
         }
         let _ = commands.send(Command { kind: Some(kind) });
     }

@@ -1,4 +1,6 @@
-//! What a decode window costs, as a line fitted to recent windows, and which drafts are worth their price.
+//! What a decode window costs, as a line through recent windows, and which drafts are worth their price.
+
+use std::collections::VecDeque;
 
 use terrace_protocol::Report;
 
@@ -6,32 +8,58 @@ use super::drafter::{Draft, survival};
 
 /// What a further token costs, as a share of a one-token window, until windows of several sizes have run.
 const PRIOR_SLOPE: f64 = 0.3;
-/// The prior counts as this many changes of size by one token.
-const PRIOR_WEIGHT: f64 = 2.0;
-/// The weight that older windows keep, with each new one. A slope that is no longer measured fades to the prior.
-const DECAY: f64 = 0.99;
+/// A prior counts as this many samples. One slow window spoils two: those with the windows before and after it.
+const PRIOR_SAMPLES: usize = 3;
+const RECENT_SAMPLES: usize = 32;
+/// This many windows of one size and without drafts count as a sample of the prior. So drafts that were too dear are
+/// tried again.
+const STALE_WINDOWS: u32 = 128;
 /// The first windows are slow for reasons that do not last.
 const WARM_UP_WINDOWS: u32 = 4;
-/// A stall counts as at most this many times the expected cost.
-const OUTLIER: f64 = 2.0;
 
-#[derive(Default)]
+/// The median of the recent samples, which a stall does not move.
+struct Median {
+    samples: VecDeque<f64>,
+    value: f64,
+}
+
+impl Median {
+    fn new(prior: f64) -> Self {
+        Self { samples: [prior; PRIOR_SAMPLES].into(), value: prior }
+    }
+
+    /// A sample counts as at most a whole one-token window.
+    fn add(&mut self, sample: f64) {
+        if self.samples.len() == RECENT_SAMPLES {
+            self.samples.pop_front();
+        }
+        self.samples.push_back(sample.clamp(0.0, 1.0));
+        let mut sorted = Vec::from(self.samples.clone());
+        self.value = *sorted.select_nth_unstable_by(self.samples.len() / 2, f64::total_cmp).1;
+    }
+}
+
+/// Costs are shares of a one-token window's time.
 pub(crate) struct Cost {
     skipped_windows: u32,
-    /// Decayed sums, where x is a window's tokens after the first and y its nanoseconds.
-    count: f64,
-    x: f64,
-    y: f64,
-    /// The slope is fitted to the changes from one window to the next, which a slow drift in load, hit
-    /// rate or context length does not reach.
-    dx_dx: f64,
-    dx_dy: f64,
+    /// The window before: its tokens after the first, and its nanoseconds.
     last: Option<(f64, f64)>,
-    /// The stage's idle time before a window that was not queued ahead, in one-token windows.
-    gap: f64,
-    /// In the same unit: the draft layer's pass that stores keys and values, and one that proposes a token.
-    storing: f64,
-    proposing: f64,
+    same_size_windows: u32,
+    /// A further token. Each sample is from two windows in a row, so a drift in load, hit rate or context length does not
+    /// reach it.
+    slope: Median,
+    /// The stage's idle time before a window that was not queued ahead.
+    gap: Median,
+    /// The draft layer's pass that stores keys and values, and one that proposes a token.
+    storing: Median,
+    proposing: Median,
+}
+
+impl Default for Cost {
+    fn default() -> Self {
+        let [slope, gap, storing, proposing] = [PRIOR_SLOPE, 0.0, 0.0, 0.0].map(Median::new);
+        Self { skipped_windows: 0, last: None, same_size_windows: 0, slope, gap, storing, proposing }
+    }
 }
 
 /// What the draft layer's proposals are worth.
@@ -44,50 +72,47 @@ pub(crate) struct Worth {
 }
 
 impl Cost {
-    pub fn observe(&mut self, tokens: usize, ns: u64, gap_ns: Option<u64>) {
-        if self.skipped_windows < WARM_UP_WINDOWS || ns == 0 {
+    /// Learns from a decode window that took the stages `busy_ns`, and from the last stage's report on it.
+    pub fn observe(
+        &mut self,
+        tokens: usize,
+        drafts: usize,
+        busy_ns: u64,
+        report: &Report,
+        gap_ns: Option<u64>,
+    ) {
+        let (further, ns) = ((tokens - 1) as f64, busy_ns.saturating_sub(report.draft_ns) as f64);
+        if self.skipped_windows < WARM_UP_WINDOWS || ns == 0.0 {
             self.skipped_windows = WARM_UP_WINDOWS.min(self.skipped_windows + 1);
             return;
         }
-        let (x, mut y) = ((tokens - 1) as f64, ns as f64);
-        if let Some((base_ns, slope)) = self.line() {
-            y = y.min(OUTLIER * base_ns * (1.0 + slope * x));
-            if let Some(gap_ns) = gap_ns {
-                self.gap += ((gap_ns as f64 / base_ns).min(1.0) - self.gap) / 8.0;
-            }
+        self.same_size_windows += 1;
+        if let Some(last) = self.last.replace((further, ns)).filter(|last| last.0 != further) {
+            let (small, large) = if last.0 < further { (last, (further, ns)) } else { ((further, ns), last) };
+            // Each takes 1 + slope * further, in some unit. Where no slope fits, the division gives the largest.
+            self.slope.add((large.1 - small.1) / (small.1 * large.0 - large.1 * small.0).max(0.0));
+            self.same_size_windows = 0;
+        } else if drafts == 0 && self.same_size_windows.is_multiple_of(STALE_WINDOWS) {
+            self.slope.add(PRIOR_SLOPE);
         }
-        let (dx, dy) = self.last.replace((x, y)).map_or((0.0, 0.0), |last| (x - last.0, y - last.1));
-        let sums = [&mut self.count, &mut self.x, &mut self.y, &mut self.dx_dx, &mut self.dx_dy];
-        for (sum, term) in sums.into_iter().zip([1.0, x, y, dx * dx, dx * dy]) {
-            *sum = *sum * DECAY + term;
+        let one_token_ns = ns / (1.0 + self.slope() * further);
+        let measured = [
+            (&mut self.gap, gap_ns),
+            (&mut self.storing, Some(report.draft_ns.saturating_sub(report.proposing_ns))),
+            (&mut self.proposing, report.proposing_ns.checked_div(report.proposing_passes.into())),
+        ];
+        for (share, ns) in measured {
+            ns.into_iter().for_each(|ns| share.add(ns as f64 / one_token_ns));
         }
-    }
-
-    pub fn observe_draft_layer(&mut self, report: &Report) {
-        let Some((base_ns, _)) = self.line() else { return };
-        let follow = |share: &mut f64, ns: u64| *share += ((ns as f64 / base_ns).min(1.0) - *share) / 8.0;
-        follow(&mut self.storing, report.draft_ns.saturating_sub(report.proposing_ns));
-        if let Some(pass_ns) = report.proposing_ns.checked_div(report.proposing_passes.into()) {
-            follow(&mut self.proposing, pass_ns);
-        }
-    }
-
-    /// The nanoseconds of a one-token window, and the share of them that each further token adds.
-    fn line(&self) -> Option<(f64, f64)> {
-        (self.count > 0.0).then(|| {
-            let (mean_x, mean_y) = (self.x / self.count, self.y / self.count);
-            let with_slope = |slope: f64| slope * mean_y / (1.0 + slope * mean_x);
-            let fitted_ns =
-                (self.dx_dy + PRIOR_WEIGHT * with_slope(PRIOR_SLOPE)) / (self.dx_dx + PRIOR_WEIGHT);
-            // Two tokens never cost more together than apart.
-            let token_ns = fitted_ns.clamp(0.0, with_slope(1.0));
-            let base_ns = mean_y - token_ns * mean_x;
-            (base_ns, token_ns / base_ns)
-        })
     }
 
     fn slope(&self) -> f64 {
-        self.line().map_or(PRIOR_SLOPE, |(_, slope)| slope)
+        self.slope.value
+    }
+
+    /// One of the draft layer's passes that propose a token.
+    pub fn proposing(&self) -> f64 {
+        self.proposing.value
     }
 
     /// Whether the last of these drafts gains more as a guess that starts the next window early than in this window. A
@@ -101,12 +126,12 @@ impl Cost {
     /// If each request can expect proposals like these, in every window.
     pub fn worth(&self, proposals: &[Vec<Draft>]) -> Worth {
         let (requests, slope) = (proposals.len() as f64, self.slope());
-        let (mut tokens, mut time) = (requests, 1.0 + slope * (requests - 1.0) + self.storing);
+        let (mut tokens, mut time) = (requests, 1.0 + slope * (requests - 1.0) + self.storing.value);
         let (mut speed, mut depth) = (tokens / time, 0);
         for index in 0..proposals.iter().map(Vec::len).fold(0, usize::max) {
             let chances: Vec<_> = proposals.iter().filter_map(|drafts| survival(drafts).nth(index)).collect();
             tokens += chances.iter().sum::<f64>();
-            time += self.proposing + slope * chances.len() as f64;
+            time += self.proposing() + slope * chances.len() as f64;
             if tokens / time > speed {
                 (speed, depth) = (tokens / time, index + 1);
             }
@@ -114,14 +139,14 @@ impl Cost {
         Worth {
             depth,
             verifying: (speed * slope) as f32,
-            proposing: (speed * (slope + self.proposing / requests)) as f32,
+            proposing: (speed * (slope + self.proposing() / requests)) as f32,
         }
     }
 
     /// Whether waiting for a verdict, and then verifying the `later` drafts, is faster than queueing a window with the
     /// `sooner` ones. Each comes with the room that there would be for them.
     pub fn favours_waiting(&self, sooner: &[Vec<Draft>], later: &[Vec<Draft>], room: usize) -> bool {
-        self.best(later, room, self.gap).0 > self.best(sooner, room, 0.0).0
+        self.best(later, room, self.gap.value).0 > self.best(sooner, room, 0.0).0
     }
 
     /// How many of each request's drafts give the most tokens for the time, at most `room` in all.
@@ -170,12 +195,29 @@ fn count(requests: usize, taken: &[(usize, f64)]) -> Vec<usize> {
 mod tests {
     use super::*;
 
+    /// A window of a millisecond and this slope, which is `slowdown` times as slow as usual.
+    fn run(cost: &mut Cost, slope: f64, tokens: usize, slowdown: f64, gap_ns: Option<u64>) {
+        let ns = slowdown * 1e6 * (1.0 + slope * (tokens - 1) as f64);
+        cost.observe(tokens, tokens - 1, ns as u64, &Report::default(), gap_ns);
+    }
+
     fn measured(slope: f64, gap_ns: u64) -> Cost {
         let mut cost = Cost::default();
         for tokens in [1, 1, 4, 2].into_iter().cycle().take(200) {
-            cost.observe(tokens, (1e6 * (1.0 + slope * (tokens - 1) as f64)) as u64, Some(gap_ns));
+            run(&mut cost, slope, tokens, 1.0, Some(gap_ns));
         }
         cost
+    }
+
+    /// The sizes of a request's windows, as the cost chooses them, for drafts that are right seven times in ten.
+    fn sizes(cost: &mut Cost, slope: f64, slowdowns: impl Iterator<Item = f64>) -> Vec<usize> {
+        let window = |(index, slowdown): (usize, f64)| {
+            // Every other window has nothing to draft.
+            let tokens = 1 + cost.choose(&[drafts(0.7)], 7 * (index % 2))[0];
+            run(cost, slope, tokens, slowdown, None);
+            tokens
+        };
+        slowdowns.enumerate().map(window).skip(1).step_by(2).collect()
     }
 
     fn drafts(probability: f32) -> Vec<Draft> {
@@ -204,7 +246,7 @@ mod tests {
         let depth = |proposing_ns| {
             let (mut cost, report) = (measured(0.1, 0), Report::default());
             let report = Report { draft_ns: proposing_ns, proposing_ns, proposing_passes: 1, ..report };
-            (0..50).for_each(|_| cost.observe_draft_layer(&report));
+            (0..50).for_each(|_| cost.observe(1, 0, 1_000_000 + proposing_ns, &report, None));
             cost.worth(&[drafts(0.7)]).depth
         };
         assert_eq!([0, 200_000, 700_000].map(depth), [4, 2, 0]);
@@ -214,17 +256,34 @@ mod tests {
     fn a_slow_spell_is_not_blamed_on_its_larger_windows() {
         let mut cost = measured(0.1, 0);
         for tokens in [8, 8, 8, 5].into_iter().cycle().take(100) {
-            cost.observe(tokens, 1_800_000 + 180_000 * (tokens as u64 - 1), None);
+            run(&mut cost, 0.1, tokens, 1.8, None);
         }
-        let (_, slope) = cost.line().unwrap();
-        assert!(slope < 0.14, "{slope}");
+        assert!(cost.slope() < 0.14, "{}", cost.slope());
     }
 
     #[test]
-    fn a_stall_hardly_moves_the_line() {
-        let mut cost = measured(0.3, 0);
-        cost.observe(4, 5_000_000_000, None);
-        let (base_ns, slope) = cost.line().unwrap();
-        assert!((base_ns / 1e6 - 1.0).abs() < 0.02 && (slope - 0.3).abs() < 0.03, "{base_ns} {slope}");
+    fn one_slow_window_never_stops_drafts() {
+        for (slow, slowdown) in (0..40).flat_map(|slow| [(slow, 2.0), (slow, 5000.0)]) {
+            let slowdowns = (0..80).map(|index| if index == slow { slowdown } else { 1.0 });
+            let sizes = sizes(&mut Cost::default(), 0.1, slowdowns);
+            assert!(sizes.iter().all(|&tokens| tokens > 2) && sizes.last() == Some(&5), "{slow}: {sizes:?}");
+        }
+    }
+
+    #[test]
+    fn dear_drafts_are_given_up_at_once_and_tried_seldom_until_they_are_cheap() {
+        let cost = &mut Cost::default();
+        let dear = sizes(cost, 1.0, std::iter::repeat_n(1.0, 4000));
+        let tried = |sizes: &[usize]| sizes.iter().filter(|&&tokens| tokens > 1).count();
+        assert!(tried(&dear[..50]) <= 4 && (10..=20).contains(&tried(&dear[50..])), "{}", tried(&dear));
+        let cheap = sizes(cost, 0.1, std::iter::repeat_n(1.0, 800));
+        assert_eq!(tried(&cheap[200..]), 200);
+    }
+
+    #[test]
+    fn steady_drafts_keep_the_cost_that_was_measured() {
+        let mut cost = measured(0.1, 0);
+        (0..5000).for_each(|_| run(&mut cost, 0.1, 4, 1.0, None));
+        assert!((cost.slope() - 0.1).abs() < 0.01, "{}", cost.slope());
     }
 }

@@ -1,6 +1,6 @@
 //! A decoding request's share of a window: a first token that is known, left to the stage or guessed, and drafts.
 
-use terrace_protocol::Drafting;
+use terrace_protocol::{Drafting, Proposal};
 
 use super::proposals::expected;
 use crate::draft::{Cost, Draft, Drafter, Lookup, Mtp, ProposalRates, likelier};
@@ -56,8 +56,42 @@ impl DecodePlanner {
         self.settings.geometry.output_rows.min(self.settings.geometry.window_tokens)
     }
 
-    /// A step from the sequence's last token.
-    pub(super) fn resume(&mut self, sequence: &Sequence, is_alone: bool) -> Decode {
+    /// A step for a request that is in no window in flight. `None` if there is no page for it.
+    pub(super) fn resume(
+        &mut self,
+        id: RequestId,
+        requests: &mut Requests,
+        is_alone: bool,
+    ) -> Option<Decode> {
+        let sequence = requests.running.get_mut(&id)?;
+        if sequence.picks().is_empty() {
+            return Some(self.after_last_token(sequence, is_alone));
+        }
+        let position = sequence.tokens.len() + sequence.picks().len() - 1;
+        (requests.pool.grow(&mut sequence.table, position + 1) > position)
+            .then(|| self.after_picks(sequence, position))
+    }
+
+    /// A step from the stage's last pick, at `position`. Lookup has not seen the picks, so it must have foreseen them.
+    fn after_picks(&mut self, sequence: &Sequence, position: usize) -> Decode {
+        let picks = sequence.picks();
+        let copied =
+            self.drafter.look_up(sequence.id, &sequence.tokens, picks.len() + self.settings.spec_tokens - 1);
+        let is_foreseen = copied.iter().map(|draft| &draft.token).take(picks.len()).eq(picks);
+        let copied = if is_foreseen { copied[picks.len()..].to_vec() } else { Vec::new() };
+        let prediction = sequence.checks.oldest().and_then(|window| window.prediction.as_ref());
+        let proposed = prediction.zip(self.drafter.proposal_rates(sequence.id)).map(|(made, rates)| {
+            let draft = |(index, &Proposal { token, confidence })| Draft {
+                token,
+                probability: rates.by_class[Drafting::class(index, confidence)],
+            };
+            made.proposals.iter().enumerate().map(draft).collect()
+        });
+        let drafts = likelier(proposed.unwrap_or_default(), copied);
+        self.step(sequence, position, FirstToken::Guess, picks[picks.len() - 1], drafts)
+    }
+
+    fn after_last_token(&mut self, sequence: &Sequence, is_alone: bool) -> Decode {
         let position = sequence.tokens.len() - 1;
         let may_draft = self.settings.spec_tokens > 1 && !sequence.faults.is_suspect();
         // This asks for one draft more than fits, which shows whether the next window could start on a guess.
@@ -130,7 +164,8 @@ impl DecodePlanner {
 
     /// A step on the guess that all of `newest` is accepted, and that the drafter knows the token after it.
     pub(super) fn guess(&mut self, newest: &Scheduled, requests: &mut Requests) -> Option<Decode> {
-        let sequence = requests.running.get_mut(&newest.request)?;
+        let sequence =
+            requests.running.get_mut(&newest.request).filter(|sequence| !sequence.checks.are_pending())?;
         let position = newest.positions().end;
         let assumed = &newest.message.tokens[sequence.tokens.len() - newest.positions().start..];
         let drafts =

@@ -31,7 +31,7 @@ pub(crate) struct Planner {
 /// The running requests that need another window, by what they are waiting for.
 #[derive(Default)]
 struct Candidates<'a> {
-    /// Their last token can run. The one served longest ago comes first.
+    /// Their last token, or the stage's last pick, can run. The one served longest ago comes first.
     ready: Vec<RequestId>,
     /// Their next token comes out of this scheduled sequence, which is in flight.
     awaiting: Vec<&'a Scheduled>,
@@ -40,15 +40,21 @@ struct Candidates<'a> {
 }
 
 impl<'a> Candidates<'a> {
-    fn new(requests: &Requests, pipeline: &'a Pipeline, only: Option<RequestId>) -> Self {
+    fn new(
+        requests: &Requests,
+        pipeline: &'a Pipeline,
+        only: Option<RequestId>,
+        builds_on_picks: bool,
+    ) -> Self {
         let mut candidates = Self::default();
         for sequence in requests.running.values().filter(|sequence| only.is_none_or(|id| id == sequence.id)) {
-            let newest = pipeline.newest(sequence.id);
+            let (newest, picks) = (pipeline.newest(sequence.id), sequence.picks().len());
+            let may_go_on = builds_on_picks && picks > 0 && !sequence.faults.is_suspect();
             let (position, embeddings) = (pipeline.next_position(sequence), &requests.embeddings);
-            match sequence.tokens.len().saturating_sub(position) {
+            match (sequence.tokens.len() + picks).saturating_sub(position) {
                 _ if position == sequence.end_position()
                     || sequence.host.restoring.is_some()
-                    || sequence.is_sampling()
+                    || sequence.checks.are_pending() && !may_go_on
                     || !embeddings
                         .wanted(sequence, position)
                         .iter()
@@ -82,30 +88,46 @@ impl Planner {
     }
 
     /// The next window's sequences. Empty if the window is better started after a verdict.
-    pub fn plan(&mut self, now_ns: u64, requests: &mut Requests, pipeline: &Pipeline) -> Vec<Scheduled> {
+    pub fn plan(
+        &mut self,
+        now_ns: u64,
+        requests: &mut Requests,
+        pipeline: &Pipeline,
+        builds_on_picks: bool,
+    ) -> Vec<Scheduled> {
         let suspect = requests
             .running
             .values()
-            .find(|sequence| sequence.faults.is_suspect() && !sequence.is_sampling())
+            .find(|sequence| sequence.faults.is_suspect() && !sequence.checks.are_pending())
             .map(|s| s.id);
         if suspect.is_some() && !pipeline.windows.is_empty() {
             return Vec::new();
         }
-        let mut candidates = Candidates::new(requests, pipeline, suspect);
+        let mut candidates = Candidates::new(requests, pipeline, suspect, builds_on_picks);
+        let would_follow_pick =
+            !self.settings.is_pipelined() && candidates.awaiting.iter().any(|newest| newest.needs_masks);
+        if would_follow_pick && !builds_on_picks {
+            return Vec::new();
+        }
         let has_decodes = !(candidates.ready.is_empty() && candidates.awaiting.is_empty());
         let is_prefilling =
             pipeline.live_sequences().any(|scheduled| scheduled.first_token == FirstToken::Prefill);
         if has_decodes && (is_prefilling || self.is_decodes_turn(now_ns)) {
             candidates.prefills.retain(|(_, positions)| positions.len() <= SHORT_PREFILL_TOKENS);
         }
-        let Some(decodes) = self.decodes(&candidates, requests) else { return Vec::new() };
+        let Some(mut decodes) = self.decodes(&candidates, requests) else { return Vec::new() };
         // Each sequence writes a state slot. Another window or a copy to RAM may have to let go of one first.
-        let slots = if decodes.iter().any(Decode::is_ahead) {
-            requests.states.spare()
-        } else {
-            requests.states.available()
+        let lacks_slots = |decodes: &[Decode]| {
+            let states = &requests.states;
+            let slots =
+                if decodes.iter().any(Decode::is_ahead) { states.spare() } else { states.available() };
+            decodes.len() + candidates.prefills.len() > slots
         };
-        if decodes.len() + candidates.prefills.len() > slots {
+        if pipeline.windows.is_empty() && lacks_slots(&decodes) {
+            // These go on from picks, and the others must not wait for their grammars.
+            decodes.retain(|decode| !decode.is_ahead());
+        }
+        if lacks_slots(&decodes) {
             return Vec::new();
         }
         let mut sequences = self.decode.schedule(decodes, candidates.prefills.len(), requests);
@@ -138,8 +160,8 @@ impl Planner {
             self.give_decodes_a_turn(now_ns, window.busy_ns);
         } else {
             let gap_ns = gap_ns.filter(|_| !window.is_ahead);
-            self.decode.cost.observe(window.tokens(), window.busy_ns.saturating_sub(report.draft_ns), gap_ns);
-            self.decode.cost.observe_draft_layer(report);
+            let drafts = window.sequences.iter().map(Scheduled::drafts).sum();
+            self.decode.cost.observe(window.tokens(), drafts, window.busy_ns, report, gap_ns);
         }
     }
 
@@ -166,7 +188,7 @@ impl Planner {
         let Candidates { ready, awaiting, prefills } = candidates;
         let is_alone = requests.running.len() == 1;
         let mut decodes: Vec<_> =
-            ready.iter().map(|id| self.decode.resume(&requests.running[id], is_alone)).collect();
+            ready.iter().filter_map(|&id| self.decode.resume(id, requests, is_alone)).collect();
         if !self.settings.is_pipelined() {
             // A request that is left out would get only every other window.
             for newest in awaiting {

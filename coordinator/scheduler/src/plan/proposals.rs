@@ -8,8 +8,10 @@ use crate::draft::{Cost, Draft, Drafter, ProposalRates};
 use crate::pipeline::{FirstToken, Scheduled};
 use crate::requests::Requests;
 
-/// While a first or a second proposal does not pay, one is still made this often, to show whether that has changed.
+/// While a first or a second proposal does not pay, one is still made now and then, to show whether that has changed:
+/// in one of this many windows at most, and in at most this share of the time.
 const TRIAL_EVERY_WINDOWS: u32 = 16;
+const TRIAL_TIME_SHARE: f64 = 0.005;
 /// If this share of an answer's tokens are common ones, proposing only those saves more than it loses.
 const COMMON_SHARE: f32 = 0.95;
 /// Every chance is above this.
@@ -56,7 +58,10 @@ impl ProposalPlanner {
             settings.is_pipelined() && asking.iter().any(|(rates, _)| rates.mean[0] >= settings.spec_min_p);
         let paying = worth.depth.max(feeds_guesses.into());
         let is_trial = paying < 2 && self.windows_since_trial == 0;
-        self.windows_since_trial = (self.windows_since_trial + 1) % TRIAL_EVERY_WINDOWS;
+        self.windows_since_trial += 1;
+        if self.windows_since_trial >= TRIAL_EVERY_WINDOWS.max((cost.proposing() / TRIAL_TIME_SHARE) as u32) {
+            self.windows_since_trial = 0;
+        }
 
         for (ProposalRates { mean, by_class, common_share }, scheduled) in asking {
             let is_forced = settings.spec_min_p == 0.0;

@@ -1,5 +1,6 @@
 //! The scheduler's entry points, and the first half of a window's life: planning and dispatch.
 
+mod grammars;
 mod pictures;
 mod recovery;
 mod verdict;
@@ -157,6 +158,7 @@ impl Scheduler {
             if !sequences.is_empty() {
                 self.dispatch(sequences);
             }
+            self.hand_out_jobs();
         }
         self.drop_unwanted_picture();
         let has_lent = self.settle_loans(0);
@@ -217,7 +219,9 @@ impl Scheduler {
         if !self.pipeline.has_room() || self.residency.holds_window() || self.advance_picture() {
             return Vec::new();
         }
-        self.planner.plan(self.now_ns, &mut self.requests, &self.pipeline)
+        // Whether a pick stands is a matter of timing, which must not show in hit counts that are to be repeatable.
+        let builds_on_picks = !self.residency.wait_for_copies();
+        self.planner.plan(self.now_ns, &mut self.requests, &self.pipeline, builds_on_picks)
     }
 
     /// True if the pages and states in use may be written, and the workspace for a new window of `tokens`.

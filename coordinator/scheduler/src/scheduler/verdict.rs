@@ -6,10 +6,10 @@ use terrace_protocol::{Finished, Report};
 
 use super::Scheduler;
 use super::workers::Presence;
+use crate::checks::Unchecked;
 use crate::pipeline::{InFlightWindow, Scheduled, State};
 use crate::sampler::{Ending, Verdict};
-use crate::sequence::Uncommitted;
-use crate::{Action, Prediction, Sampled, SamplingJob, WindowRecord};
+use crate::{Action, RequestId, WindowRecord};
 
 impl Scheduler {
     pub(super) fn finished(&mut self, stage: usize, finished: Finished, logits: &[f32]) {
@@ -57,47 +57,35 @@ impl Scheduler {
         self.meter.windows.drafted += window.live_sequences().map(Scheduled::drafts).sum::<usize>() as u64;
         self.planner.observe(self.now_ns, &window, report, gap_ns);
         let live = window.sequences.into_iter().filter(|scheduled| scheduled.is_live);
-        let jobs: Vec<_> = live.filter_map(|scheduled| self.sample(scheduled, finished, logits)).collect();
-        if !jobs.is_empty() {
-            self.actions.push_back(Action::Sample(jobs));
-        }
+        live.for_each(|scheduled| self.sample(scheduled, finished, logits));
         self.residency.retired(window.id);
         self.residency.tick();
         self.loans.tick(&mut self.requests, &self.residency);
     }
 
-    /// Turns a sequence's rows into tokens at once, or returns the job that will, if they need a grammar's mask.
-    fn sample(&mut self, scheduled: Scheduled, finished: &Finished, logits: &[f32]) -> Option<SamplingJob> {
-        let (request, vocab) = (scheduled.request, self.settings.geometry.vocab);
-        let sequence = self.requests.running.get_mut(&request)?;
-        // If the job for the window before is still out, this window rests on an unchecked guess, and is dropped.
-        let mut sampler = sequence.sampler.take()?;
-        let rows = sequence.rows(&scheduled, &finished.tokens, logits, vocab);
-        let proposals = finished.proposals.get(scheduled.index).filter(|made| !made.list.is_empty());
-        let prediction =
-            proposals.zip(scheduled.message.accepted(&rows.tokens)).map(|(made, (answered, counted))| {
-                let (position, token) =
-                    (scheduled.positions().start + counted - 1, answered[answered.len() - 1]);
-                Prediction { position, token, proposals: made.list.clone() }
-            });
-        sequence.uncommitted = Some(Uncommitted { scheduled, prediction });
-        if sampler.has_grammar() && !rows.stage_samples && rows.tokens.len() > rows.scored.len() {
-            return Some(SamplingJob::new(request, sampler, rows));
+    /// Turns a sequence's rows into tokens at once, or leaves them to a job if its grammar has work to do.
+    fn sample(&mut self, scheduled: Scheduled, finished: &Finished, logits: &[f32]) {
+        let request = scheduled.request;
+        let Some(sequence) = self.requests.running.get_mut(&request) else { return };
+        let (window, rows) = sequence.share(scheduled, finished, logits, self.settings.geometry.vocab);
+        let is_masked = sequence.sampler.has_grammar() && window.scheduled.needs_masks;
+        if is_masked || sequence.checks.has_job() || sequence.checks.are_pending() {
+            return sequence.checks.push(window, rows.into_owned());
         }
-        let verdict = sampler.verify(&rows);
-        self.sampled(Sampled { request, sampler, verdict });
-        None
+        let verdict = sequence.sampler.verify(&rows);
+        self.conclude(request, Some(window), verdict);
     }
 
     /// Sends a request's new tokens, commits as far as they go, and rolls back a guess that they refute.
-    pub(super) fn sampled(
+    pub(super) fn conclude(
         &mut self,
-        Sampled { request, sampler, verdict: Verdict { outputs, ending } }: Sampled,
+        request: RequestId,
+        mut uncommitted: Option<Unchecked>,
+        Verdict { outputs, ending }: Verdict,
     ) {
         let Some(sequence) = self.requests.get_mut(request) else { return };
         let (known_tokens, rows) = (sequence.tokens.len(), outputs.len());
-        sequence.append(&outputs, sampler);
-        let mut uncommitted = sequence.uncommitted.take();
+        sequence.append(&outputs);
         for new in known_tokens..sequence.tokens.len() {
             let prediction = uncommitted
                 .as_mut()
@@ -123,13 +111,19 @@ impl Scheduler {
             Some(Ending::Grammar(error) | Ending::NotFinite(error)) => self.end(request, Err(error)),
             Some(Ending::Stop) => self.end(request, Ok(Finish::Stop)),
             None if is_at_limit => self.end(request, Ok(Finish::Length)),
-            None => {
-                let next = self.pipeline.newest(request).zip(self.requests.running.get(&request));
-                if next.is_some_and(|(next, sequence)| !sequence.is_continued_by(next)) {
-                    self.meter.windows.rolled_back += 1;
-                    self.pipeline.disown(request, &mut self.actions);
-                }
-            }
+            None => self.roll_back_if_refuted(request),
+        }
+    }
+
+    /// Drops a request's windows after the committed tokens, unless they go on from those.
+    fn roll_back_if_refuted(&mut self, request: RequestId) {
+        let Some(sequence) = self.requests.running.get_mut(&request) else { return };
+        let in_flight = self.pipeline.oldest(request).map(|(_, next)| &*next);
+        let next = sequence.checks.oldest().map(|window| &window.scheduled).or(in_flight);
+        if next.is_some_and(|next| !sequence.is_continued_by(next)) {
+            self.meter.windows.rolled_back += 1;
+            sequence.checks.drop_windows();
+            self.pipeline.disown(request, &mut self.actions);
         }
     }
 

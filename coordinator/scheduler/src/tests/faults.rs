@@ -55,7 +55,7 @@ fn random_kills_and_cancellations_change_no_answer() {
         };
         let workers = settings.geometry.stages + 2;
         let mut rig = Rig::new(settings, seed);
-        rig.masks = [Masks::Quick, Masks::Slow][pick(10, 2)];
+        rig.masks = [Masks::Quick, Masks::Slow, Masks::Late][pick(10, 3)];
         let (mut kept, mut kills) = (Vec::new(), 0);
         for number in seed * 8..seed * 8 + 8 {
             kept.push((rig.submit(varied(number)), number));

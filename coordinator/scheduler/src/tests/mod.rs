@@ -13,7 +13,7 @@ mod speculation;
 mod toy;
 
 use rig::{Masks, Rig, settings};
-use terrace_interface::{Constraint, Error, Output, Request, Sampling};
+use terrace_interface::{Constraint, Error, Output, Request, Sampling, TokenSet};
 
 use crate::{RequestId, Settings};
 
@@ -58,9 +58,13 @@ fn penalized(seed: u64, prompt_tokens: usize, max_tokens: usize) -> Request {
 struct Alternating(u32);
 
 impl Constraint for Alternating {
-    fn mask(&mut self, logits: &mut [f32]) -> Result<(), Error> {
-        logits.iter_mut().skip(self.0 as usize % 3).step_by(3).for_each(|logit| *logit = f32::NEG_INFINITY);
+    fn mask(&mut self, allowed: &mut TokenSet) -> Result<(), Error> {
+        (self.0 % 3..toy::VOCAB as u32).step_by(3).for_each(|token| allowed.remove(token));
         Ok(())
+    }
+
+    fn fork(&self) -> Option<Box<dyn Constraint>> {
+        Some(Box::new(Self(self.0)))
     }
 
     fn accept(&mut self, token: u32) -> Result<(), Error> {
@@ -69,7 +73,7 @@ impl Constraint for Alternating {
     }
 }
 
-/// Only the coordinator can sample its tokens.
+/// Its grammar bans a third of the tokens that the model would choose.
 fn constrained(seed: u64, prompt_tokens: usize, max_tokens: usize) -> Request {
     Request { constraint: Some(Box::new(Alternating(0))), ..penalized(seed, prompt_tokens, max_tokens) }
 }

@@ -7,7 +7,8 @@ use terrace_board::Geometry;
 use terrace_ids::{Helper, PAGE_TOKENS, WindowId, WorkerId};
 use terrace_interface::{Output, Picture, Request, Status};
 use terrace_protocol::{
-    Finished, Landed, Park, Parked, Report, ScheduledSequence, Window, sample_window, with_rows,
+    Finished, Landed, Park, Parked, Report, ScheduledSequence, SequenceMasks, Window, sample_window,
+    with_rows,
 };
 use terrace_residency::{Budget, Plan, Policy, Residency, Sizing, StageSizing};
 use terrace_sampler::Row;
@@ -43,6 +44,7 @@ struct Stage {
     cache: Cache,
     queue: VecDeque<Window>,
     parks: VecDeque<Park>,
+    masks: Vec<SequenceMasks>,
     /// Run, and not yet seen by the scheduler.
     reports: VecDeque<(Finished, Vec<f32>)>,
     /// The window before, and its result.
@@ -54,8 +56,17 @@ struct Stage {
 
 impl Stage {
     fn new(settings: &Settings) -> Self {
-        let (queue, parks, reports, last) = Default::default();
-        Self { cache: Cache::new(settings), queue, parks, reports, last, aborts: [0; 2], open: [None; 2] }
+        let (queue, parks, masks, reports, last) = Default::default();
+        Self {
+            cache: Cache::new(settings),
+            queue,
+            parks,
+            masks,
+            reports,
+            last,
+            aborts: [0; 2],
+            open: [None; 2],
+        }
     }
 }
 
@@ -78,6 +89,8 @@ pub enum Masks {
     Quick,
     /// Other things happen first.
     Slow,
+    /// As quick, but no mask reaches its stage in time.
+    Late,
     Stuck,
 }
 
@@ -96,10 +109,18 @@ pub struct Rig {
     pub gap_ns: u64,
     /// What each of the draft layer's proposals adds.
     pub draft_layer_ns: u64,
+    /// How many of ten proposals are right.
+    pub right_in_ten: u64,
+    /// One window in this many takes three times as long.
+    pub stall_odds: usize,
+    /// The rows that stages had masks for.
+    pub masked_rows: u32,
     pub cpu_is_awake: bool,
     /// Without it, nothing can be parked.
     pub has_ram: bool,
     pub masks: Masks,
+    /// A window ends only when the report on the one before has been handled, as where windows outlast a round trip.
+    pub runs_after_reports: bool,
     jobs: VecDeque<SamplingJob>,
     decoding: Option<Picture>,
     pub settings: Settings,
@@ -118,6 +139,10 @@ pub struct Rig {
 
 impl Rig {
     pub fn new(settings: Settings, seed: u64) -> Self {
+        Self::with_policy(settings, Policy::default(), seed)
+    }
+
+    pub fn with_policy(settings: Settings, policy: Policy, seed: u64) -> Self {
         let stages = settings.geometry.stages;
         let plan = Plan::new(&Sizing {
             blob_bytes: vec![BLOB_BYTES; stages],
@@ -135,7 +160,7 @@ impl Rig {
             ..settings.clone()
         };
         let mut rig = Self {
-            scheduler: Scheduler::new(settings.clone(), Residency::new(&plan, Policy::default(), None)),
+            scheduler: Scheduler::new(settings.clone(), Residency::new(&plan, policy, None)),
             outputs: BTreeMap::new(),
             windows: Vec::new(),
             records: Vec::new(),
@@ -144,10 +169,14 @@ impl Rig {
             token_ns: 100_000,
             gap_ns: 0,
             draft_layer_ns: 0,
+            right_in_ten: 7,
+            stall_odds: 0,
+            masked_rows: 0,
             cpu_is_awake: false,
             stages: (0..stages).map(|_| Stage::new(&settings)).collect(),
             has_ram: true,
             masks: Masks::Quick,
+            runs_after_reports: false,
             jobs: VecDeque::new(),
             decoding: None,
             areas: (0..stages).map(|_| Cache::new(&area)).collect(),
@@ -213,7 +242,8 @@ impl Rig {
         let mut steps: Vec<_> = self.away.keys().map(|&worker| Step::Restart(worker)).collect();
         for (index, stage) in self.stages.iter().enumerate() {
             let is_there = !self.away.contains_key(&WorkerId::Stage(index));
-            steps.extend((is_there && !stage.queue.is_empty()).then_some(Step::Run(index)));
+            let may_run = is_there && (!self.runs_after_reports || stage.reports.is_empty());
+            steps.extend((may_run && !stage.queue.is_empty()).then_some(Step::Run(index)));
             steps.extend((is_there && !stage.parks.is_empty()).then_some(Step::Park(index)));
             steps.extend(stage.reports.front().map(|_| Step::Report(index)));
         }
@@ -293,11 +323,13 @@ impl Rig {
                     self.held.push_back((stage, window, helper))
                 }
                 Action::Output { request, output } => self.outputs.get_mut(&request).unwrap().push(output),
-                Action::Sample(jobs) if self.masks == Masks::Quick => {
-                    jobs.into_iter()
-                        .for_each(|job| self.scheduler.handle(self.now_ns, Event::Sampled(job.run())));
+                Action::Sample(job) if matches!(self.masks, Masks::Quick | Masks::Late) => {
+                    self.scheduler.handle(self.now_ns, Event::Sampled(job.run()));
                 }
-                Action::Sample(jobs) => self.jobs.extend(jobs),
+                Action::Sample(job) => self.jobs.push_back(job),
+                Action::Masks { stage, masks } => {
+                    self.stages[stage].masks.extend((self.masks != Masks::Late).then_some(masks))
+                }
                 Action::Decode(picture) => assert!(self.decoding.replace(picture).is_none()),
                 Action::Record(record) => self.records.push(record),
             }
@@ -334,6 +366,7 @@ impl Rig {
 
     fn run_window(&mut self, index: usize) {
         let finishes_anyway = self.below(4) == 0;
+        let slowdown = if self.stall_odds > 0 && self.below(self.stall_odds) == 0 { 3 } else { 1 };
         let stage = &mut self.stages[index];
         let mut window = stage.queue.pop_front().unwrap();
         let is_given_up = stage.aborts[window.id as usize % 2] >= window.id;
@@ -373,21 +406,26 @@ impl Rig {
                 logits.extend(if scheduled.logits { row } else { vec![f32::NAN; VOCAB] });
             }
         }
+        let mut sampled = Finished { tokens: chosen, ..Finished::default() };
         if !aborted {
-            sample_window(&window.sequences, &mut chosen, |row| Row::new(&logits[row * VOCAB..][..VOCAB]));
+            sample_window(&window, &mut stage.masks, &mut sampled, |row| {
+                Row::new(&logits[row * VOCAB..][..VOCAB])
+            });
         }
+        let Finished { tokens: chosen, masked_rows, .. } = sampled;
+        self.masked_rows += masked_rows.iter().sum::<u32>();
         let propose = |(scheduled, rows): (&ScheduledSequence, Range<usize>)| {
             let (answered, _) = scheduled.accepted(chosen.get(rows.clone())?)?;
             let row = rows.start + answered.len() - 1;
-            Some(toy::proposals(&contexts[row], chosen[row], scheduled.drafting.as_ref()?))
+            Some(toy::proposals(&contexts[row], chosen[row], scheduled.drafting.as_ref()?, self.right_in_ten))
         };
         let proposals =
             Vec::from_iter(with_rows(&window.sequences).map(|each| propose(each).unwrap_or_default()));
         let proposing_passes = proposals.iter().map(|made| made.list.len() as u32).fold(0, u32::max);
-        let draft_layer_ns = self.draft_layer_ns * u64::from(proposing_passes);
+        let draft_layer_ns = slowdown * self.draft_layer_ns * u64::from(proposing_passes);
         self.now_ns += if is_queued_ahead { 0 } else { self.gap_ns };
         let started_ns = self.now_ns;
-        self.now_ns += 1_000_000 + draft_layer_ns + self.token_ns * (tokens.len() as u64 - 1);
+        self.now_ns += draft_layer_ns + slowdown * (1_000_000 + self.token_ns * (tokens.len() as u64 - 1));
         let report = Report {
             hits: tokens.len() as u32,
             cpu_experts: 2,
@@ -411,6 +449,7 @@ impl Rig {
             use_counts: vec![1],
             report: Some(report),
             proposals,
+            masked_rows,
             ..Finished::default()
         };
         stage.last = (window, finished.clone());

@@ -36,22 +36,21 @@ fn drafts_gain_much_where_tokens_are_cheap_and_lose_little_where_they_are_dear()
 
 #[test]
 fn a_verdict_is_awaited_only_by_an_idle_card_with_cores_to_spare() {
-    let awaited = |may_poll, cpu_is_awake, request: fn(u64, usize, usize) -> Request| {
-        let mut rig = Rig::new(Settings { may_poll, spec_tokens: 1, ..settings(1) }, 1);
+    // With two stages and one window at a time, none is queued ahead.
+    let awaited = |may_poll, cpu_is_awake, stages| {
+        let mut rig =
+            Rig::new(Settings { may_poll, spec_tokens: 1, pipeline_windows: 1, ..settings(stages) }, 1);
         rig.cpu_is_awake = cpu_is_awake;
-        rig.serve(|| [request(1, 5, 50)]);
+        rig.serve(|| [sampled(1, 5, 50)]);
         rig.windows.iter().filter(|window| window.is_awaited).count()
     };
     // All but the prompt's window and the one after it.
-    assert_eq!(awaited(true, false, constrained), 48);
-    assert_eq!(
-        [awaited(true, false, sampled), awaited(true, true, constrained), awaited(false, false, constrained)],
-        [0; 3]
-    );
+    assert_eq!(awaited(true, false, 2), 48);
+    assert_eq!([awaited(true, false, 1), awaited(true, true, 2), awaited(false, false, 2)], [0; 3]);
 }
 
 #[test]
-fn windows_are_queued_ahead_unless_there_is_a_draft_or_a_grammar() {
+fn windows_are_queued_ahead_unless_lookup_has_a_draft() {
     let followers = |spec_tokens, requests: fn() -> [Request; 2]| {
         let mut rig = Rig::new(Settings { spec_tokens, ..settings(1) }, 1);
         rig.serve(requests);
@@ -66,7 +65,6 @@ fn windows_are_queued_ahead_unless_there_is_a_draft_or_a_grammar() {
     );
     assert_eq!(followers(1, || [sampled(1, 5, 50), greedy(2, 5, 50)]), (98, 0));
     assert_eq!(followers(1, || [penalized(1, 5, 50), greedy(2, 5, 50)]), (98, 0));
-    assert_eq!(followers(1, || [constrained(1, 5, 50), greedy(2, 5, 40)]), (0, 0));
     // The window that scores a prompt is not followed.
     assert_eq!(
         followers(1, || [Request { prompt_logprobs: true, ..sampled(1, 3, 50) }, greedy(2, 5, 0)]),
@@ -171,9 +169,40 @@ fn the_draft_layer_runs_seldom_while_that_does_not_pay() {
     ];
     assert!(cheap > 0.9, "{cheap}");
     assert!(
-        [dear_tokens, dear_proposals].iter().all(|share| (0.05..0.2).contains(share)),
+        [dear_tokens, dear_proposals].iter().all(|share| (0.005..0.1).contains(share)),
         "{dear_tokens} {dear_proposals}"
     );
+}
+
+#[test]
+fn the_draft_layer_loses_under_two_percent_whatever_tokens_cost_and_however_often_it_is_right() {
+    // The time for decoding the same answers, with the stalls taken out.
+    let decode_ns = |token_ns, draft_layer: Option<(u64, u64)>| {
+        let has_draft_layer = draft_layer.is_some();
+        let mut rig = Rig::new(Settings { has_draft_layer, ..recurrent(settings(1)) }, 1);
+        (rig.draft_layer_ns, rig.right_in_ten) = draft_layer.unwrap_or_default();
+        (rig.token_ns, rig.gap_ns, rig.stall_odds) = (token_ns, 300_000, 50);
+        (1..=100).for_each(|seed| rig.serve(|| [greedy(seed, 5, 16)]));
+        let decoding = rig.records.iter().filter(|record| record.prefill_tokens == 0);
+        let usual_ns = |record: &WindowRecord| {
+            let passes = u64::from(record.report.proposing_passes);
+            1_000_000 + token_ns * (record.tokens as u64 - 1) + rig.draft_layer_ns * passes
+        };
+        (decoding.map(usual_ns).sum::<u64>() + rig.status().timing.gap_ns) as f64
+    };
+    for token_ns in [0, 250_000, 500_000, 750_000, 1_000_000] {
+        let without_ns = decode_ns(token_ns, None);
+        for proposal_ns in [50_000, 400_000] {
+            let speedups =
+                [0, 3, 5, 7, 9].map(|right| without_ns / decode_ns(token_ns, Some((proposal_ns, right))));
+            let label = format!("{token_ns} ns a token, {proposal_ns} ns a proposal: {speedups:.3?}");
+            println!("{label}");
+            assert!(speedups.iter().all(|&speedup| speedup > 0.98), "{label}");
+            // Good proposals win at least half of what one in every window of an endless answer would.
+            let possible = 1.9e6 / (1_000_000 + token_ns + proposal_ns) as f64;
+            assert!(possible < 1.1 || speedups[4] > (1.0 + possible) / 2.0, "{label}");
+        }
+    }
 }
 
 #[test]

@@ -66,11 +66,11 @@ pub fn answer(mut request: Request, context_tokens: usize) -> Vec<Output> {
     outputs
 }
 
-/// The draft layer's proposals to follow `tokens` and `next`. Each is right seven times in ten.
-pub fn proposals(tokens: &[u32], next: u32, drafting: &Drafting) -> Proposals {
+/// The draft layer's proposals to follow `tokens` and `next`. Each is right this often in ten.
+pub fn proposals(tokens: &[u32], next: u32, drafting: &Drafting, right_in_ten: u64) -> Proposals {
     let (mut tokens, mut list) = ([tokens, &[next]].concat(), Vec::new());
     while drafting.goes_deeper(&list) {
-        let is_wrong = mix(tokens.len() as u64, tokens[0].into()) % 10 >= 7;
+        let is_wrong = mix(tokens.len() as u64, tokens[0].into()) % 10 >= right_in_ten;
         tokens.push(argmax(&logits(&tokens)) ^ u32::from(is_wrong));
         list.push(Proposal { token: tokens[tokens.len() - 1], confidence: 0.7 });
     }

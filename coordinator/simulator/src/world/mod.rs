@@ -74,8 +74,10 @@ pub struct World<'a> {
     pub plan: Plan,
     /// How many pages, and how many states, were asked back from parking.
     pub restored: [u64; 2],
-    /// Windows that started while a grammar was at work for another request.
+    /// Windows that started while a grammar was at work.
     pub windows_beside_masks: u64,
+    /// Output rows whose masks reached their stage in time.
+    pub masked_rows: u64,
     /// Windows that a stage got while some of its slots were lent.
     pub windows_on_loan: u64,
     jobs: Vec<SamplingJob>,
@@ -108,6 +110,7 @@ impl<'a> World<'a> {
             plan,
             restored: [0; 2],
             windows_beside_masks: 0,
+            masked_rows: 0,
             windows_on_loan: 0,
             jobs: Vec::new(),
             parked: (0..LAYERS)
@@ -217,6 +220,7 @@ impl<'a> World<'a> {
             Actor::FinishedMessage(stage) => {
                 let process = &mut self.processes[WorkerId::Stage(stage).index()];
                 let finished = process.finished.pop_front().expect("a message is waiting");
+                self.masked_rows += u64::from(finished.masked_rows.iter().sum::<u32>());
                 let logits = self.board.logits[parity(finished.window)].clone();
                 self.handle(Event::Finished { stage, finished, logits: &logits })
             }
@@ -241,6 +245,7 @@ impl<'a> World<'a> {
                     self.releases.remove(self.released().expect("one is released"));
                 self.handle(Event::Released { stage, window, helper })
             }
+            Actor::Sampler if !self.random.one_in(self.scenario.job_steps) => Ok(()),
             Actor::Sampler => {
                 let job = self.jobs.swap_remove(self.random.below(self.jobs.len()));
                 self.handle(Event::Sampled(job.run()))
@@ -312,7 +317,12 @@ impl<'a> World<'a> {
                     self.releases.push(Release { stage, window, helper })
                 }
                 Action::Output { request, output } => self.clients.receive(request, output),
-                Action::Sample(jobs) => self.jobs.extend(jobs),
+                Action::Sample(job) => self.jobs.push(job),
+                Action::Masks { stage, masks } => {
+                    let process = &mut self.processes[WorkerId::Stage(stage).index()];
+                    window_rule(process.phase == Phase::Serving, masks.window, "its masks' stage is away")?;
+                    process.stage.as_mut().expect("the process is a stage").masks.push(masks);
+                }
                 Action::Record(_) => {}
             }
         }

@@ -25,6 +25,12 @@ impl TokenReader {
         Self { tokenizer, characters: Utf8Joiner::default(), shows_markers, parser }
     }
 
+    /// As `Parser::fork`.
+    pub fn fork(&self) -> Option<Self> {
+        let (tokenizer, characters) = (self.tokenizer.clone(), self.characters.clone());
+        Some(Self { tokenizer, characters, parser: self.parser.fork()?, ..*self })
+    }
+
     pub fn is_reasoning(&self) -> bool {
         self.parser.thinking() == Thinking::Open
     }

@@ -1,6 +1,6 @@
 //! Joins characters whose bytes lie in several tokens.
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Utf8Joiner {
     unfinished: Vec<u8>,
 }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use llguidance::Matcher;
-use terrace_interface::{Constraint, Error};
+use terrace_interface::{Constraint, Error, TokenSet};
 use tokio_util::sync::CancellationToken;
 
 use super::compiler::summary;
@@ -69,27 +69,32 @@ impl Gate {
 }
 
 impl Constraint for Gate {
-    fn mask(&mut self, logits: &mut [f32]) -> Result<(), Error> {
+    fn mask(&mut self, allowed: &mut TokenSet) -> Result<(), Error> {
         if self.reader.is_reasoning() {
             if let Some(id) = self.forced_token() {
-                logits.fill(f32::NEG_INFINITY);
-                logits[id as usize] = 0.0;
+                allowed.intersect(&TokenSet::from_iter([id]).words);
             }
-            self.banned_in_reasoning.iter().for_each(|&id| logits[id as usize] = f32::NEG_INFINITY);
+            self.banned_in_reasoning.iter().for_each(|&id| allowed.remove(id));
         } else if let Some(matcher) = &mut self.matcher {
-            let mut allowed = matcher.compute_mask_or_eos().map_err(stuck)?;
+            let mut next = matcher.compute_mask_or_eos().map_err(stuck)?;
             if self.evident_end.is_some_and(|end| self.tail == end.as_bytes()) {
-                self.tokenizer.end_tokens().iter().for_each(|&id| allowed.allow_token(id));
+                self.tokenizer.end_tokens().iter().for_each(|&id| next.allow_token(id));
             }
-            // A bit for each token. Logits may be padded past the vocabulary.
-            let words = allowed.as_slice().iter().copied().chain(std::iter::repeat(0));
-            for (logits, word) in logits.chunks_mut(u32::BITS as usize).zip(words) {
-                for (bit, logit) in logits.iter_mut().enumerate() {
-                    *logit = if word >> bit & 1 == 1 { *logit } else { f32::NEG_INFINITY };
-                }
-            }
+            allowed.intersect(next.as_slice());
         }
         Ok(())
+    }
+
+    fn fork(&self) -> Option<Box<dyn Constraint>> {
+        Some(Box::new(Self {
+            reader: self.reader.fork()?,
+            matcher: self.matcher.clone(),
+            tokenizer: self.tokenizer.clone(),
+            banned_in_reasoning: self.banned_in_reasoning.clone(),
+            forced_close: self.forced_close.clone(),
+            tail: self.tail.clone(),
+            ..*self
+        }))
     }
 
     fn accept(&mut self, token: u32) -> Result<(), Error> {

@@ -98,6 +98,10 @@ fn spell_delimiters(events: &mut Events) {
 }
 
 impl Parser for GemmaParser {
+    fn fork(&self) -> Option<Box<dyn Parser>> {
+        Some(Box::new(Self(self.0.try_clone()?)))
+    }
+
     fn push_text(&mut self, text: &str, events: &mut Events) {
         self.0.push_text(&text.replace(DELIMITER_TOKEN, "\u{FFFD}"), events);
         spell_delimiters(events);

@@ -148,7 +148,7 @@ enum Kind {
     Text,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 struct Header {
     /// With a space for each marker.
     text: String,
@@ -274,6 +274,15 @@ impl HarmonyParser {
 }
 
 impl Parser for HarmonyParser {
+    fn fork(&self) -> Option<Box<dyn Parser>> {
+        let place = match &self.place {
+            Place::Header(header) => Place::Header(header.clone()),
+            Place::Prose(kind) => Place::Prose(*kind),
+            Place::Call(_) => return None,
+        };
+        Some(Box::new(Self { tools: self.tools.clone(), place, ..*self }))
+    }
+
     fn push_text(&mut self, text: &str, events: &mut Events) {
         text.chars().for_each(|character| self.push(character, events));
     }

@@ -88,9 +88,24 @@ impl TaggedParser {
             self.leading_space.drain(..).for_each(|space| self.section.push(space, events));
         }
     }
+
+    /// As `Parser::fork`.
+    pub fn try_clone(&self) -> Option<Self> {
+        Some(Self {
+            tools: self.tools.clone(),
+            section: self.section.fork()?,
+            leading_space: self.leading_space.clone(),
+            partial_marker: self.partial_marker.clone(),
+            ..*self
+        })
+    }
 }
 
 impl Parser for TaggedParser {
+    fn fork(&self) -> Option<Box<dyn Parser>> {
+        Some(Box::new(self.try_clone()?))
+    }
+
     fn push_text(&mut self, text: &str, events: &mut Events) {
         text.chars().for_each(|character| self.push(character, events));
     }

@@ -61,6 +61,20 @@ impl Section {
         }
     }
 
+    /// As `Parser::fork`.
+    pub fn fork(&self) -> Option<Self> {
+        (self.open_call.is_none() && self.doubtful_calls.is_empty()).then(|| Self {
+            tools: self.tools.clone(),
+            unread: self.unread.clone(),
+            gap: self.gap.clone(),
+            partial_marker: self.partial_marker.clone(),
+            open_call: None,
+            doubtful_calls: Vec::new(),
+            doubtful_text: self.doubtful_text.clone(),
+            ..*self
+        })
+    }
+
     pub fn is_in_call(&self) -> bool {
         self.open_call.is_some()
     }
