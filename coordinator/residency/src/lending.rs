@@ -74,6 +74,8 @@ impl Lending {
                 Some(expert) if !is_wanted => {
                     // The loan was returned while the expert was being saved, so it stays.
                     copies.leave_ram(expert);
+                    // No further event may come that would free its slot in RAM.
+                    copies.reclaim();
                     return false;
                 }
                 Some(expert) => match refuge(copies, expert) {
