@@ -26,6 +26,13 @@ struct Softmax {
         old_weight = power_of_two(top - merged), new_weight = power_of_two(split_top - merged);
         top = merged, total = weighted(total, split_total);
     }
+    // The same for a split that the query may see none of. Its values are then zeros, and adding -0 changes no sum.
+    INLINE void merge_if_seen(float split_top, float split_total) {
+        if (split_top == minus_infinity())
+            old_weight = 1.0f, new_weight = -0.0f;
+        else
+            merge(split_top, split_total);
+    }
     INLINE float weighted(float old_value, float new_value) const {
         return fmaf(old_value, old_weight, new_value * new_weight);
     }
@@ -42,44 +49,57 @@ INLINE float* partial_of(const AttentionArgs& a, u32 token, u32 head, u32 part) 
     return a.partials + ((size_t(token) * HEADS + head) * a.parts + part) * PARTIAL_FLOATS;
 }
 
+// A tile's queries for one KV head, as the rows of a product. Rows past the tile's end repeat its last.
+struct Queries {
+    const AttentionArgs& a;
+    const QueryTile tile;
+    const u32 kv_head;
+
+    INLINE u32 query(u32 row) const { return tile.first_query + min(row, tile.queries - 1); }
+    INLINE u32 position(u32 row) const { return tile.position + query(row) / GROUP; }
+    INLINE u32 token(u32 row) const { return tile.token + query(row) / GROUP; }
+    INLINE u32 head(u32 row) const { return kv_head * GROUP + query(row) % GROUP; }
+    INLINE const Cell* cells(u32 row) const {
+        return (const Cell*)a.queries + (size_t(token(row)) * HEADS + head(row)) * KEY_SIZE;
+    }
+    INLINE bool sees(u32 row, u32 key_position) const {
+        return key_position >= first_seen(position(row)) && key_position <= position(row);
+    }
+
+    // The splits that any of the queries sees.
+    INLINE u32 first_split() const { return first_seen(position(0)) / PAGE_TOKENS; }
+    INLINE u32 last_split() const { return position(tile.queries) / PAGE_TOKENS; }
+    INLINE Page page(u32 split) const { return page_of(a, a.pages[tile.pages + split], kv_head); }
+};
+
 // A block of four warps takes up to 16 * M queries of one KV head. For scores a warp takes a quarter of
 // a split's keys, and for values a quarter of the dimensions.
 template <int M>
-struct Attender {
+struct Attender : Queries {
     static constexpr int N = HEAD_SIZE / 32;
     // A split's values are loaded with its keys, where the registers hold both.
     static constexpr bool LOADS_BOTH = M == 1 && !LATENT && HEAD_SIZE * KV_BITS <= 2048;
     struct Shared {
         alignas(16) SharedRow<KEY_SIZE> queries[16 * M];
         alignas(16) SharedRow<PAGE_TOKENS> weights[16 * M];
-        float4 tops[16 * M], totals[16 * M];
+        float4 tops[16 * M];
     };
 
-    const AttentionArgs& a;
-    const QueryTile tile;
-    const u32 kv_head;
     Shared& shared;
     Softmax softmax[2 * M];
     float values[M][N][4] = {};
 
-    // The lane's rows are 8i + g, for i below 2M. Rows past the tile's end repeat its last.
+    // The lane's rows are 8i + g, for i below 2M.
     INLINE u32 row(int i) const { return 8 * i + lane() / 4; }
-    INLINE u32 query(u32 row) const { return tile.first_query + min(row, tile.queries - 1); }
-    INLINE u32 position(u32 row) const { return tile.position + query(row) / GROUP; }
-    INLINE u32 token(u32 row) const { return tile.token + query(row) / GROUP; }
-    INLINE u32 head(u32 row) const { return kv_head * GROUP + query(row) % GROUP; }
 
     INLINE void load_queries() {
         constexpr u32 CHUNKS = KEY_SIZE * sizeof(Cell) / 16;
-        for (u32 i = threadIdx.x; i < 16 * M * CHUNKS; i += 128) {
-            const Cell* from =
-                (const Cell*)a.queries + (size_t(token(i / CHUNKS)) * HEADS + head(i / CHUNKS)) * KEY_SIZE;
-            ((uint4*)shared.queries[i / CHUNKS])[i % CHUNKS] = ((const uint4*)from)[i % CHUNKS];
-        }
+        for (u32 i = threadIdx.x; i < 16 * M * CHUNKS; i += 128)
+            ((uint4*)shared.queries[i / CHUNKS])[i % CHUNKS] = ((const uint4*)cells(i / CHUNKS))[i % CHUNKS];
         __syncthreads();
     }
 
-    // Leaves the split's softmax weights, tops and totals in shared memory.
+    // Leaves the split's softmax weights and tops in shared memory.
     template <class Keys>
     INLINE void weigh(const Keys& keys, u32 start) {
         float scores[M][4][4] = {};
@@ -91,9 +111,7 @@ struct Attender {
             float top = minus_infinity();
             UNROLL
             for (int cell = 0; cell < 8; cell++) {
-                const bool is_seen =
-                    start + key(cell) >= first_seen(position(row(i))) && start + key(cell) <= position(row(i));
-                score(i, cell) = is_seen ? score(i, cell) * a.scale : minus_infinity();
+                score(i, cell) = sees(row(i), start + key(cell)) ? score(i, cell) * a.scale : minus_infinity();
                 top = fmaxf(top, score(i, cell));
             }
             UNROLL
@@ -104,16 +122,9 @@ struct Attender {
         UNROLL
         for (int i = 0; i < 2 * M; i++) {
             const float top = top_of(i);
-            float total = 0.0f;
             UNROLL
-            for (int cell = 0; cell < 8; cell++) {
-                const Cell weight = to_cell(power_of_two(score(i, cell) - top));
-                shared.weights[row(i)][key(cell)] = weight;
-                total += from_cell(weight);
-            }
-            UNROLL
-            for (int step = 1; step < 4; step *= 2) total += __shfl_xor_sync(ALL_LANES, total, step);
-            if (lane() % 4 == 0) ((float*)&shared.totals[row(i)])[warp()] = total;
+            for (int cell = 0; cell < 8; cell++)
+                shared.weights[row(i)][key(cell)] = to_cell(power_of_two(score(i, cell) - top));
         }
         __syncthreads();
     }
@@ -122,8 +133,6 @@ struct Attender {
         const float4 tops = shared.tops[row(i)];
         return fmaxf(fmaxf(tops.x, tops.y), fmaxf(tops.z, tops.w));
     }
-
-    INLINE Page page(u32 split) const { return page_of(a, a.pages[tile.pages + split], kv_head); }
 
     // The queries are loaded for the block's first split, while its keys are on their way. If it STARTS_EARLY, before
     // the previous kernel has ended, then the few positions that this window stores are loaded again.
@@ -153,12 +162,13 @@ struct Attender {
 
     // Takes in a split's weighted values, and its softmax from shared memory.
     INLINE void merge_split(const float (&sums)[M][N][4]) {
+        float totals[M][4] = {};
+        sum_weights(totals, shared.weights);
         UNROLL
         for (int i = 0; i < 2 * M; i++) {
             // A query that sees none of the split has only NaN weights, which stay in its own row.
             if (top_of(i) == minus_infinity()) continue;
-            const float4 totals = shared.totals[row(i)];
-            softmax[i].merge(top_of(i), (totals.x + totals.y) + (totals.z + totals.w));
+            softmax[i].merge(top_of(i), totals[i / 2][i % 2 * 2]);
             UNROLL
             for (int cell = 0; cell < 2 * N; cell++) {
                 float& value = values[i / 2][cell / 2][i % 2 * 2 + cell % 2];
@@ -195,9 +205,9 @@ struct Attender {
 KERNEL __launch_bounds__(128, 2) attend_splits(const AttentionArgs a) {
     __shared__ Attender<1>::Shared shared;
     admit_next_kernel();
-    Attender<1> attender = {a, a.tiles[blockIdx.z], blockIdx.y, shared};
-    const u32 splits = attender.tile.queries ? attender.position(attender.tile.queries) / PAGE_TOKENS + 1 : 0;
-    const u32 first = first_seen(attender.position(0)) / PAGE_TOKENS + blockIdx.x;
+    Attender<1> attender = {{a, a.tiles[blockIdx.z], blockIdx.y}, shared};
+    const u32 splits = attender.tile.queries ? attender.last_split() + 1 : 0;
+    const u32 first = attender.first_split() + blockIdx.x;
     Page next = first < splits ? attender.page(first) : Page{};
     next.prefetch_half(0), next.prefetch_half(1);
     // Only the next load is asked for: all blocks' next pages together would push each other out of L2.
@@ -216,14 +226,19 @@ KERNEL __launch_bounds__(128, 2) attend_splits(const AttentionArgs a) {
 }
 
 // For large windows: all splits make one part. Grid: KV heads, for each tile, the longest first.
+INLINE Queries whole_queries(const AttentionArgs& a) {
+    return {a, a.tiles[(gridDim.x - 1 - blockIdx.x) / KV_HEADS], blockIdx.x % KV_HEADS};
+}
+#endif
+
+#if !SPARSE && !STAGES_PAGES
 KERNEL __launch_bounds__(128) attend_whole(const AttentionArgs a) {
     using Whole = Attender<WHOLE_QUERIES / 16>;
     __shared__ Whole::Shared shared;
     await_previous_kernel();
-    Whole attender = {a, a.tiles[(gridDim.x - 1 - blockIdx.x) / KV_HEADS], blockIdx.x % KV_HEADS, shared};
+    Whole attender = {whole_queries(a), shared};
     if (!attender.tile.queries) return;
-    const u32 first = first_seen(attender.position(0)) / PAGE_TOKENS;
-    const u32 last = attender.position(attender.tile.queries) / PAGE_TOKENS;
+    const u32 first = attender.first_split(), last = attender.last_split();
     Page next = attender.page(first);
     NO_UNROLL
     for (u32 split = first; split <= last; split++) {
@@ -289,9 +304,7 @@ KERNEL __launch_bounds__(32 * MERGE_WARPS) merge_splits(const AttentionArgs a) {
             if (other == warp()) softmax.top = lane() ? fmaxf(top, before) : top;
             top = fmaxf(top, warp_tops[other]);
         }
-        softmax.merge(own.x, own.y);
-        // A part that the query does not see holds zeros, and adding -0 changes no sum.
-        if (own.x == minus_infinity()) softmax.old_weight = 1.0f, softmax.new_weight = -0.0f;
+        softmax.merge_if_seen(own.x, own.y);
         steps[warp()][lane()] = {softmax.old_weight, own.y * softmax.new_weight};
         UNROLL
         for (u32 i = 0; i < 32; i++) values[i] *= __shfl_sync(ALL_LANES, softmax.new_weight, i);

@@ -81,6 +81,16 @@ INLINE u16 to_f16(float value) {
     return bits;
 }
 
+INLINE u32 to_two_f16(float low, float high) {
+#if __CUDA_ARCH__ >= 800
+    u32 both;
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(both) : "f"(high), "f"(low));
+    return both;
+#else
+    return to_f16(low) | u32(to_f16(high)) << 16;
+#endif
+}
+
 // An unsigned key that sorts as the float does, with both zeros alike.
 INLINE u32 sort_key(float value) {
     u32 bits = __float_as_uint(value + 0.0f);

@@ -13,6 +13,48 @@ INLINE u32 widen(u32 bytes, u32 selector, u32 scales) {
     return cells;
 }
 
+// Eight stored cells, as f16. As int8, each two have their scales in a word.
+#if KV_INT8
+typedef uint2 Eight;
+INLINE uint4 cells_of(Eight bytes, uint4 scales) {
+    return {widen(bytes.x, 0x4140, scales.x), widen(bytes.x, 0x4342, scales.y), widen(bytes.y, 0x4140, scales.z),
+            widen(bytes.y, 0x4342, scales.w)};
+}
+#else
+typedef uint4 Eight;
+INLINE uint4 cells_of(Eight cells, uint4) { return cells; }
+#endif
+
+INLINE uint4 four_of(u32 word) { return {word, word, word, word}; }
+
+// 32 f16 products for each cell, of which a lane has eight neighbours.
+INLINE void mma_32_f16(float (&c)[4], uint4 row, uint4 below, uint4 column) {
+    mma_16_f16(c, {row.x, row.y}, {below.x, below.y}, {column.x, column.y});
+    mma_16_f16(c, {row.z, row.w}, {below.z, below.w}, {column.z, column.w});
+}
+
+// A row's product with these is its sum.
+constexpr u32 F16_ONES = 0x3c003c00;
+
+// Adds up each row of a split's softmax weights, into all of the row's cells of c.
+template <int M>
+INLINE void sum_weights(float (&c)[M][4], const SharedRow<PAGE_TOKENS>* rows) {
+    UNROLL
+    for (int m = 0; m < M; m++) {
+        const Cell *row = rows[16 * m + lane() / 4], *below = rows[16 * m + 8 + lane() / 4];
+#if KV_F32
+        for (u32 k = lane() % 4; k < PAGE_TOKENS; k += 4) c[m][0] += row[k], c[m][2] += below[k];
+        c[m][0] = c[m][1] = team_sum<4>(c[m][0]), c[m][2] = c[m][3] = team_sum<4>(c[m][2]);
+#else
+        UNROLL
+        for (u32 chunk = 0; chunk < PAGE_TOKENS / 32; chunk++) {
+            const u32 k = 32 * chunk + lane() % 4 * 8;
+            mma_32_f16(c[m], *(const uint4*)(row + k), *(const uint4*)(below + k), four_of(F16_ONES));
+        }
+#endif
+    }
+}
+
 // A warp's quarter of a page's K or V, as the right side of a product: 8 * N rows, each DEPTH long.
 // Cells from `valid` on read as zero. If it RELOADS, it reads past L1, which may be stale.
 template <bool IS_VALUES, bool RELOADS>
@@ -45,16 +87,11 @@ struct Columns {
         }
     }
 #else
-    // Eight cells, from 32 * chunk + 8t on, of row 8n + g.
-#if KV_INT8
-    typedef uint2 Eight;
     uint4 chunk_scales[DEPTH / 32];
     u32 row_scales[N];
-#else
-    typedef uint4 Eight;
-#endif
     // Registers cannot hold a quarter of a larger head, so its cells are read as they are multiplied.
     static constexpr bool HELD = KEY_SIZE <= 256;
+    // From 32 * chunk + 8t on, of row 8n + g.
     Eight stored[DEPTH / 32][N];
 
     template <class T>
@@ -92,15 +129,8 @@ struct Columns {
     }
 
     INLINE uint4 cells(int chunk, int n) const {
-#if KV_INT8
-        const uint2 bytes = HELD ? stored[chunk][n] : fetch(chunk, n);
-        const uint4 s =
-            IS_VALUES ? chunk_scales[chunk] : uint4{row_scales[n], row_scales[n], row_scales[n], row_scales[n]};
-        const uint4 v = {widen(bytes.x, 0x4140, s.x), widen(bytes.x, 0x4342, s.y), widen(bytes.y, 0x4140, s.z),
-                         widen(bytes.y, 0x4342, s.w)};
-#else
-        const uint4 v = HELD ? stored[chunk][n] : fetch(chunk, n);
-#endif
+        const uint4 v = cells_of(HELD ? stored[chunk][n] : fetch(chunk, n),
+                                 IS_VALUES ? chunk_scales[chunk] : four_of(row_scales[n]));
         const int left = valid - 32 * chunk - int(lane() % 4 * 8);
         const auto kept = [&](int cell) { return cell + 1 < left ? ~0u : cell < left ? 0xffffu : 0u; };
         return valid >= DEPTH ? v : uint4{v.x & kept(0), v.y & kept(2), v.z & kept(4), v.w & kept(6)};
@@ -119,10 +149,7 @@ struct Columns {
             for (int m = 0; m < M; m++) {
                 const uint4 row = *(const uint4*)&rows[16 * m + g][k], below = *(const uint4*)&rows[16 * m + 8 + g][k];
                 UNROLL
-                for (int n = 0; n < N; n++) {
-                    mma_16_f16(c[m][n], {row.x, row.y}, {below.x, below.y}, {columns[n].x, columns[n].y});
-                    mma_16_f16(c[m][n], {row.z, row.w}, {below.z, below.w}, {columns[n].z, columns[n].w});
-                }
+                for (int n = 0; n < N; n++) mma_32_f16(c[m][n], row, below, columns[n]);
             }
         }
     }

@@ -132,7 +132,7 @@ KERNEL __launch_bounds__(128, 2) attend_chosen(const AttentionArgs a) {
     const u32 token = blockIdx.z, kv_head = blockIdx.y % KV_HEADS, first = blockIdx.y / KV_HEADS * 16;
     const Token at = a.tokens[token];
     const QueryTile tile = {token, last_rank(at.position), at.pages, first, min(16u, GROUP - first)};
-    Attender<1> attender = {a, tile, kv_head, shared};
+    Attender<1> attender = {{a, tile, kv_head}, shared};
     await_previous_kernel();
     if (blockIdx.x > tile.position / PAGE_TOKENS) return;
     attender.load_queries();

@@ -16,11 +16,7 @@ INLINE Pair to_pair(float x, float y) {
     Pair pair;
     UNROLL
     for (u32 plane = 0; plane < PLANES; plane++) {
-#if __CUDA_ARCH__ >= 800
-        asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair.planes[plane]) : "f"(y), "f"(x));
-#else
-        pair.planes[plane] = to_f16(x) | u32(to_f16(y)) << 16;
-#endif
+        pair.planes[plane] = to_two_f16(x, y);
         x -= from_f16(pair.planes[plane]), y -= from_f16(pair.planes[plane] >> 16);
     }
     return pair;

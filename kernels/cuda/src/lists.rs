@@ -13,7 +13,7 @@ pub struct WindowShape {
     /// These two may be bounds.
     pub sequences: usize,
     pub outputs: usize,
-    /// The experts that no card has come through the staging buffers.
+    /// The stage's share of the misses comes through the staging buffers, and the cpu-worker's order is gathered.
     pub stages_experts: bool,
     /// The number of helpers that the stream waits for; 0 if a kernel does. A kernel that spins is quicker, but would
     /// keep another process off the card for a whole time slice.
@@ -43,6 +43,9 @@ impl WindowShape {
         }
     }
 }
+
+/// A window with few tokens has smaller tiles of queries, so that it has this many blocks and up to twice as many.
+pub(crate) const FEWEST_BLOCKS: usize = 64;
 
 /// How an attention step cuts a sequence's queries into tiles.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -79,13 +82,17 @@ impl Lists {
     pub fn new(arena: &mut Arena, shape: &WindowShape, tilings: &[Tiling], limits: &WindowLimits) -> Self {
         // A sequence's tokens may start and end within a page.
         let most_sliding = |earlier: usize| shape.sequences * (earlier + 2) + shape.tokens / PAGE_TOKENS;
+        // So no large window's lists outgrow the largest one's.
+        let most_tiles = |tiling: Tiling| {
+            tiling.tiles(shape).max(if shape.is_small() { 0 } else { 2 * FEWEST_BLOCKS + shape.sequences })
+        };
         let earlier = tilings.iter().map(|tiling| tiling.sliding_pages).find(|&pages| pages > 0);
         Self {
             window: arena.take(1),
             outputs: arena.take(shape.outputs),
             sequences: arena.take(shape.sequences),
             tokens: arena.take(shape.tokens),
-            tiles: tilings.iter().map(|&tiling| (tiling, arena.take(tiling.tiles(shape)))).collect(),
+            tiles: tilings.iter().map(|&tiling| (tiling, arena.take(most_tiles(tiling)))).collect(),
             sliding_pages: earlier.map_or(Ptr::NULL, |pages| arena.take(most_sliding(pages))),
             pages: arena.take(shape.sequences * limits.pages()),
         }

@@ -6,7 +6,7 @@ use terrace_program::steps::{Attention, AttentionShape, Values};
 use terrace_program::{Step, Tables};
 
 use crate::args::{Activations, NormWeights, QueryTile, RopeArgs, Token};
-use crate::lists::{Tiling, WindowShape};
+use crate::lists::{FEWEST_BLOCKS, Tiling, WindowShape};
 use crate::lowering::Lowering;
 use crate::shared::shared;
 use crate::unit::{Source, device_files};
@@ -51,9 +51,18 @@ shared! {
 /// With fewer tokens than this, sparse attention reads its blocks from RAM in place, and needs no room for copies.
 const SPARSE_FETCH_TOKENS: usize = 256;
 
+/// Whether a large window takes the form of `device/staged_attention.cu`.
+fn stages_pages(shape: AttentionShape, kv: KvType) -> bool {
+    kv != KvType::F32 && !shape.is_latent() && shape.head_size <= 256
+}
+
 /// The queries in a tile of a large window: as many as the registers hold.
 fn whole_queries(shape: AttentionShape, kv: KvType) -> usize {
-    if kv == KvType::F32 { 16 } else { (8192 / shape.key_size().next_power_of_two()).clamp(16, 64) }
+    match kv {
+        _ if stages_pages(shape, kv) => 128,
+        KvType::F32 => 16,
+        _ => (8192 / shape.key_size().next_power_of_two()).clamp(16, 64),
+    }
 }
 
 fn tiling(
@@ -62,9 +71,17 @@ fn tiling(
     kv: KvType,
     window: &WindowShape,
 ) -> Tiling {
+    let most = whole_queries(shape, kv);
+    let tile_queries = match window.is_small() {
+        true => 16,
+        false if stages_pages(shape, kv) => {
+            (window.tokens * shape.heads / FEWEST_BLOCKS / 32 * 32).clamp(32, most)
+        }
+        false => most,
+    };
     Tiling {
         group: shape.group(),
-        tile_queries: if window.is_small() { 16 } else { whole_queries(shape, kv) },
+        tile_queries,
         sliding_pages: sliding_window.map_or(0, |_| tables.sliding_pages()),
     }
 }
@@ -102,7 +119,11 @@ macro_rules! attention_files {
 }
 
 fn unit(Attention { shape, sinks, sliding_window, mask, .. }: Attention, kv: KvType) -> Unit {
-    static SOURCE: Source = Source { name: "attention", declarations, text: attention_files!() };
+    static SOURCE: Source = Source {
+        name: "attention",
+        declarations,
+        text: concat!(attention_files!(), device_files!("async_copy.cuh", "staged_attention.cu")),
+    };
     static SPARSE_SOURCE: Source = Source {
         name: "sparse_attention",
         declarations,
@@ -126,6 +147,7 @@ fn unit(Attention { shape, sinks, sliding_window, mask, .. }: Attention, kv: KvT
         ("PAGE_BYTES", shape.page().bytes(kv)),
         ("CHOSEN_BLOCKS", mask.map_or(0, |mask| mask.blocks)),
         ("BLOCK_TOKENS", mask.map_or(1, |mask| mask.block_tokens)),
+        ("STAGES_PAGES", stages_pages(shape, kv).into()),
         ("WHOLE_QUERIES", whole_queries(shape, kv)),
         ("PARTIAL_FLOATS", partial_floats(shape)),
     ];
@@ -192,7 +214,9 @@ impl Lowering<'_> {
             let side_by_side = (2 * self.multiprocessors / (kv_heads * tiles)).max(8).min(seen);
             unit.launch("attend_splits", [side_by_side, kv_heads, tiles], 128, args)
         } else {
-            unit.launch("attend_whole", [kv_heads * tiles, 1, 1], 128, args)
+            let threads =
+                if stages_pages(step.shape, self.kv) { 2 * whole_queries(step.shape, self.kv) } else { 128 };
+            unit.launch("attend_whole", [kv_heads * tiles, 1, 1], threads, args)
         };
         let merge = if self.shape.is_small() {
             let threads = seen.next_multiple_of(32).min(32 * MERGE_WARPS);
