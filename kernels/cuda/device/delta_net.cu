@@ -41,12 +41,13 @@ struct Draft {
     }
 };
 
-// Eight lanes hold one value's row of a matrix, and step it through a sequence. Grid: (values, 16 a block; at least the
-// window's sequences).
-KERNEL __launch_bounds__(128) step_delta(const DeltaArgs a) {
+// Eight lanes hold ROWS values' rows of a matrix, and step them through a sequence. Grid: (eight threads for each ROWS
+// values; at least the window's sequences).
+template <u32 ROWS>
+INLINE void step_rows(const DeltaArgs& a) {
     constexpr u32 EACH = DELTA_SIZE / 32;
     admit_next_kernel();
-    const u32 value = 16 * blockIdx.x + threadIdx.x / 8, head = value / DELTA_SIZE, part = lane() % 8;
+    const u32 first = grid_thread() / 8 * ROWS, head = first / DELTA_SIZE, part = lane() % 8;
     const Sequence sequence = blockIdx.y < a.window->sequences ? a.sequences[blockIdx.y] : Sequence{};
     const u32 last = sequence.token + max(sequence.tokens, 1u) - 1;
     const auto slot_of = [&](u32 state) {
@@ -55,15 +56,17 @@ KERNEL __launch_bounds__(128) step_delta(const DeltaArgs a) {
     const Token& at = a.tokens[last];
     float *const before = slot_of(sequence.tokens ? at.state : NO_STATE), *const after = slot_of(at.keep);
     const u32 kept_token = last - at.draft;
-    float4 state[EACH] = {};
+    // The lane's i-th four cells, which are in row i / EACH.
+    const auto cells = [&](float* slot, u32 i) { return (float4*)(slot + first * DELTA_SIZE) + 8 * i + part; };
+    float4 state[ROWS * EACH] = {};
     if (before) {
         UNROLL
-        for (u32 n = 0; n < EACH; n++) state[n] = ((const float4*)(before + value * DELTA_SIZE))[8 * n + part];
+        for (u32 i = 0; i < ROWS * EACH; i++) state[i] = *cells(before, i);
         for (u32 index = 0; index < at.accepted; index++) {
-            const Draft draft(a, before, index, value);
+            const Draft draft(a, before, index, first);
             UNROLL
-            for (u32 n = 0; n < EACH; n++)
-                state[n] = add_scaled(state[n] * *draft.decay, *draft.change, draft.k[8 * n]);
+            for (u32 i = 0; i < ROWS * EACH; i++)
+                state[i] = add_scaled(state[i] * *draft.decay, draft.change[i / EACH], draft.k[i % EACH * 8]);
         }
     }
     await_previous_kernel();
@@ -72,51 +75,73 @@ KERNEL __launch_bounds__(128) step_delta(const DeltaArgs a) {
     struct Step {
         float4 q[EACH], k[EACH];
         float2 decay_and_beta;
-        float v;
+        float v[ROWS];
     };
     const auto step_of = [&](u32 token) {
         const float* row = a.convolved + size_t(token) * DELTA_CHANNELS;
         const u32 key_head = DELTA_GROUPED ? head / (DELTA_VALUE_HEADS / DELTA_KEY_HEADS) : head % DELTA_KEY_HEADS;
         const float4* q = (const float4*)(row + key_head * DELTA_SIZE) + part;
-        Step step = {{}, {}, ((const float2*)a.rates)[token * DELTA_VALUE_HEADS + head], row[2 * DELTA_KEYS + value]};
+        Step step = {{}, {}, ((const float2*)a.rates)[token * DELTA_VALUE_HEADS + head]};
         UNROLL
         for (u32 n = 0; n < EACH; n++) step.q[n] = q[8 * n], step.k[n] = q[DELTA_KEYS / 4 + 8 * n];
+        UNROLL
+        for (u32 r = 0; r < ROWS; r++) step.v[r] = row[2 * DELTA_KEYS + first + r];
         return step;
+    };
+    // All lanes take each step together, so a team's sum needs no mask of its own.
+    const auto sum_of_eight = [](float value) {
+        UNROLL
+        for (u32 step = 4; step; step /= 2) value += __shfl_xor_sync(ALL_LANES, value, step);
+        return value;
     };
     Step next = step_of(sequence.token);
     UNROLL_BY(2)
     for (u32 token = sequence.token; token <= last; token++) {
         const Step step = next;
         next = step_of(min(token + 1, last));
-        float known = 0.0f, result = 0.0f;
+        float changes[ROWS], results[ROWS];
         UNROLL
-        for (u32 n = 0; n < EACH; n++) {
-            state[n] = state[n] * step.decay_and_beta.x;
-            known += add_dot(0.0f, step.k[n], state[n]);
-        }
-        const float change = (step.v - team_sum<8>(known)) * step.decay_and_beta.y;
-        UNROLL
-        for (u32 n = 0; n < EACH; n++) {
-            state[n] = add_scaled(state[n], change, step.k[n]);
-            result += add_dot(0.0f, step.q[n], state[n]);
-        }
-        if (after && token == kept_token) {
-            UNROLL
-            for (u32 n = 0; n < EACH; n++) ((float4*)(after + value * DELTA_SIZE))[8 * n + part] = state[n];
-        } else if (after && token > kept_token) {
-            const Draft draft(a, after, token - kept_token - 1, value);
-            const bool starts_head = value % DELTA_SIZE == 0;
-            if (part == 0) *draft.change = change;
-            if (part == 0 && starts_head) *draft.decay = step.decay_and_beta.x;
+        for (u32 r = 0; r < ROWS; r++) {
+            float4* row = state + r * EACH;
+            float known = 0.0f, result = 0.0f;
             UNROLL
             for (u32 n = 0; n < EACH; n++) {
-                if (starts_head) draft.k[8 * n] = step.k[n];
+                row[n] = row[n] * step.decay_and_beta.x;
+                known += add_dot(0.0f, step.k[n], row[n]);
             }
+            changes[r] = (step.v[r] - sum_of_eight(known)) * step.decay_and_beta.y;
+            UNROLL
+            for (u32 n = 0; n < EACH; n++) {
+                row[n] = add_scaled(row[n], changes[r], step.k[n]);
+                result += add_dot(0.0f, step.q[n], row[n]);
+            }
+            results[r] = sum_of_eight(result);
         }
-        result = team_sum<8>(result);
-        if (part == 0) a.results[size_t(token) * DELTA_VALUES + value] = result;
+        UNROLL
+        for (u32 r = 0; r < ROWS; r++) {
+            if (part == 0) a.results[size_t(token) * DELTA_VALUES + first + r] = results[r];
+        }
+        if (!after || token < kept_token) continue;
+        if (token == kept_token) {
+            UNROLL
+            for (u32 i = 0; i < ROWS * EACH; i++) *cells(after, i) = state[i];
+            continue;
+        }
+        const Draft draft(a, after, token - kept_token - 1, first);
+        UNROLL
+        for (u32 r = 0; r < ROWS; r++) {
+            if (part == 0) draft.change[r] = changes[r];
+        }
+        if (first % DELTA_SIZE) continue;
+        if (part == 0) *draft.decay = step.decay_and_beta.x;
+        UNROLL
+        for (u32 n = 0; n < EACH; n++) draft.k[8 * n] = step.k[n];
     }
 }
+
+// A small window mostly waits for its state, so it spreads over more threads. In a large one, rows share their loads.
+KERNEL __launch_bounds__(DELTA_THREADS) step_delta(const DeltaArgs a) { step_rows<1>(a); }
+KERNEL __launch_bounds__(DELTA_THREADS) step_delta_prompt(const DeltaArgs a) { step_rows<DELTA_ROWS>(a); }
 
 // Norms and gates each head's result. Grid: (a thread for each four values; tokens).
 KERNEL __launch_bounds__(128) gate_delta(const DeltaArgs a) {

@@ -10,6 +10,10 @@ use crate::unit::{Source, device_files};
 use crate::{Ptr, Unit};
 
 shared! {
+    constants {
+        DELTA_THREADS = 64;
+    }
+
     struct ConvolutionArgs {
         inputs: Ptr<f32>,
         weights: Ptr<f32>,
@@ -80,13 +84,16 @@ impl Lowering<'_> {
             text: device_files!("convolution.cuh", "delta_net.cu"),
         };
         let DeltaNetShape { key_heads, value_heads, head_size, grouped } = step.shape;
+        // The rows of a state that eight lanes have registers for.
+        let prompt_rows = (512 / head_size).clamp(1, 4);
         let unit = Unit::new(
             &SOURCE,
-            &["prepare_delta", "step_delta", "gate_delta"],
+            &["prepare_delta", "step_delta", "step_delta_prompt", "gate_delta"],
             vec![
                 ("DELTA_KEY_HEADS", key_heads),
                 ("DELTA_VALUE_HEADS", value_heads),
                 ("DELTA_SIZE", head_size),
+                ("DELTA_ROWS", prompt_rows),
                 ("DELTA_GROUPED", grouped.into()),
                 ("DRAFT_FLOATS", step.shape.draft_floats()),
             ],
@@ -115,9 +122,16 @@ impl Lowering<'_> {
             results: self.workspace.take(tokens * values),
             output: self.activations(step.out),
         };
+        let (kernel, rows) =
+            if self.shape.is_small() { ("step_delta", 1) } else { ("step_delta_prompt", prompt_rows) };
         self.launch([
             unit.by_fours("prepare_delta", channels, tokens, args),
-            unit.launch("step_delta", [values / 16, self.shape.sequences, 1], 128, args),
+            unit.launch(
+                kernel,
+                [8 * values / rows / DELTA_THREADS, self.shape.sequences, 1],
+                DELTA_THREADS,
+                args,
+            ),
             unit.by_fours("gate_delta", values, tokens, args),
         ]);
     }
