@@ -27,8 +27,13 @@ impl Scratch {
         }
     }
 
-    fn launches(&self, bank: &Bank, form: Form, items: usize, rows: Ptr<f32>) -> [Launch; 2] {
-        self.experts.launches(ExpertWork { form, layout: bank.layout, input: self.input, rows }, 0, items)
+    fn launches(&self, bank: &Bank, form: Form, items: usize, rows: Ptr<f32>, card: Card) -> [Launch; 2] {
+        let multiprocessors = card.multiprocessors;
+        self.experts.launches(
+            ExpertWork { form, layout: bank.layout, input: self.input, rows, multiprocessors },
+            0,
+            items,
+        )
     }
 }
 
@@ -38,6 +43,7 @@ pub fn peer_scratch_bytes(banks: &[Bank], geometry: &Geometry) -> usize {
 }
 
 pub struct CudaPeer {
+    card: Card,
     experts_used: usize,
     kernels: Kernels,
     stream: Stream,
@@ -52,10 +58,11 @@ impl CudaPeer {
         let most_items = ExpertBuffers::most_items(banks, geometry.window_tokens * geometry.experts_used);
         let (bounds, items) = Arena::pinned(card, |arena| (arena.take(2), arena.take(most_items)))?;
         let scratch = Arena::on_card(card, |arena| Scratch::new(arena, banks, &geometry))?;
-        let launches = banks.iter().flat_map(|bank| scratch.launches(bank, Form::Gemv, 1, Ptr::NULL));
+        let launches = banks.iter().flat_map(|bank| scratch.launches(bank, Form::Gemv, 1, Ptr::NULL, card));
         let units = launches.chain([copy_ranges(Default::default())]).map(|launch| launch.unit).collect();
         let kernels = Kernels::load(card, &units, kernel_dir)?;
         Ok(Self {
+            card,
             experts_used: geometry.experts_used,
             kernels,
             stream: Stream::new(card)?,
@@ -99,8 +106,13 @@ impl PeerRunner for CudaPeer {
                 Range::default(),
             ],
         ];
-        let products =
-            self.scratch.launches(bank, form, items.len(), Ptr::at(order.rows.as_mut_ptr() as u64));
+        let products = self.scratch.launches(
+            bank,
+            form,
+            items.len(),
+            Ptr::at(order.rows.as_mut_ptr() as u64),
+            self.card,
+        );
         // SAFETY: the mailbox checked the order against the geometry, which sized the buffers, and the stream is idle
         // between orders. The caller promises the rest.
         unsafe {

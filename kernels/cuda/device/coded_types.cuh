@@ -4,15 +4,21 @@
 #ifdef CODEBOOKS
 CODEBOOKS
 
+// `__byte_perm` without its masking of the selector, so a selector's fourth bit spreads the byte's sign.
+INLINE u32 permute(u32 low, u32 high, u32 selector) {
+    u32 bytes;
+    asm("prmt.b32 %0, %1, %2, %3;" : "=r"(bytes) : "r"(low), "r"(high), "r"(selector));
+    return bytes;
+}
+
 // A word's low nibbles and its high ones, each replaced by its entry.
 INLINE uint2 look_up(const u32 (&table)[4], u32 word) {
-    const auto four = [&](u32 pairs) {
-        const u32 low = __byte_perm(table[0], table[1], pairs & 0x7777),
-                  high = __byte_perm(table[2], table[3], pairs & 0x7777);
-        return __byte_perm(low, high, 0x3210 | (pairs & 0x8888) >> 1);
+    const auto four = [&](u32 entries, u32 halves) {
+        return permute(permute(table[0], table[1], entries), permute(table[2], table[3], entries), halves);
     };
-    const u32 first = four(word), second = four(word >> 16);
-    return {__byte_perm(first, second, 0x6420), __byte_perm(first, second, 0x7531)};
+    const u32 entries = word & 0x77777777u, halves = select_bits(0x44444444u, word >> 1, 0x32103210u);
+    const u32 first = four(entries, halves), second = four(entries >> 16, halves >> 16);
+    return {permute(first, second, 0x6420), permute(first, second, 0x7531)};
 }
 
 struct MXFP4 : Quantized {
@@ -57,21 +63,38 @@ struct IQ4_XS : Quantized {
     }
 };
 
-// Four magnitudes, none of them 0, negated by the low four bits of `signs`.
-INLINE u32 with_signs(u32 magnitudes, u32 signs) {
-    const u32 ones = spread(signs & 15);
-    return (magnitudes ^ ones * 255) + ones;
+INLINE u32 byte_of(u32 word, int index) { return permute(word, 0, 0x4440 + index); }
+
+// Four magnitudes, none of them 0, negated by the low nibble of `signs`, or by the one above it.
+INLINE u32 with_signs(u32 magnitudes, u32 signs, int nibble) {
+    const u32 mask = permute((signs & 15 << 4 * nibble) * (0x10204080u >> 4 * nibble), 0, 0xba98);
+    return magnitudes - (mask & 0x01010101u) ^ mask;
 }
 
-// The signs of a group's word `at`, from the seven bits that it shares with its neighbour, and their parity.
-INLINE u32 even_signs(u32 seven_bits, int at) { return (seven_bits | __popc(seven_bits) << 7) >> at % 2 * 4; }
+// Eight signs from the low seven bits of a word and their parity.
+INLINE u32 even_signs(u32 bits) { return (bits & 127) + (__popc(bits & 127) << 7); }
 
 INLINE int odd(u32 scale) { return 2 * scale + 1; }
 
 // A type whose 256 weights come from a grid, with d as its odd piece.
-template <int BLOCK_BYTES>
+template <int BLOCK_BYTES, const auto& CODEBOOK>
 struct Grid : Quantized {
     static constexpr int VALUES = 256, BYTES = BLOCK_BYTES;
+    // Scattered reads are several times quicker in shared memory, which has room for one grid of up to 8 KiB.
+    static constexpr u32 GRID_WORDS = TYPE_COUNT == 1 && sizeof(CODEBOOK) <= 8192 ? sizeof(CODEBOOK) / 4 : 0;
+
+    static INLINE u32* staged_grid() {
+        __shared__ __align__(16) u32 words[GRID_WORDS ? GRID_WORDS : 1];
+        return words;
+    }
+
+    static INLINE void stage_grid() {
+        for (u32 i = threadIdx.x; i < GRID_WORDS / 4; i += blockDim.x)
+            ((uint4*)staged_grid())[i] = ((const uint4*)CODEBOOK)[i];
+        __syncthreads();
+    }
+
+    static INLINE u32 grid_word(u32 index) { return GRID_WORDS ? staged_grid()[index] : CODEBOOK[index]; }
     static INLINE float d(Row row) { return from_f16(row.piece(BYTES / 4)); }
 
     // The block ends with a 4-bit scale for each 16 values.
@@ -81,56 +104,60 @@ struct Grid : Quantized {
     }
 };
 
-struct IQ3_XXS : Grid<98> {
+// In these five, `four(half)` is the lane's word of that half of the group.
+struct IQ3_XXS : Grid<98, IQ3_XXS_CODEBOOK> {
     static INLINE Group decode(Row row, int j, int t) {
         const u32 rest = row.word(16 + j);
-        const auto four = [&](int at) {
-            return with_signs(IQ3_XXS_CODEBOOK[field(row, 8 * j + at, 0, 8)], even_signs(rest >> at / 2 * 7 & 127, at));
+        const auto four = [&](int half) {
+            return with_signs(grid_word(byte_of(row.word(2 * j + half), t)), even_signs(rest >> 14 * half + t / 2 * 7),
+                              t % 2);
         };
-        return {{four(t), four(4 + t)}, d(row) * 0.25f * float(odd(rest >> 28))};
+        return {{four(0), four(1)}, d(row) * 0.25f * float(odd(rest >> 28))};
     }
 };
 
-struct IQ3_S : Grid<110> {
+struct IQ3_S : Grid<110, IQ3_S_CODEBOOK> {
     static INLINE Group decode(Row row, int j, int t) {
-        const auto four = [&](int at) {
-            const u32 entry = field(row, 8 * j + at, 0, 8) | (field(row, 64 + j, 0, 8) >> at & 1) << 8;
-            return with_signs(IQ3_S_CODEBOOK[entry], row.word(18 + j) >> 4 * at);
+        const auto four = [&](int half) {
+            const u32 ninth_bits = row.word(16 + j / 4) >> 4 * half + t & 0x01010101u;
+            const u32 entry = permute(row.word(2 * j + half), ninth_bits, 0xcc40 + j % 4 * 16 + t);
+            return with_signs(grid_word(entry), row.word(18 + j) >> 16 * half + 4 * t, 0);
         };
-        return {{four(t), four(4 + t)}, d(row) * float(odd(row.word(26) >> 4 * j & 15))};
+        return {{four(0), four(1)}, d(row) * float(odd(row.word(26) >> 4 * j & 15))};
     }
 };
 
-struct IQ2_XXS : Grid<66> {
+struct IQ2_XXS : Grid<66, IQ2_XXS_CODEBOOK> {
     static INLINE Group decode(Row row, int j, int t) {
         const u32 entries = row.word(2 * j), rest = row.word(2 * j + 1);
-        const auto four = [&](int at) {
-            return with_signs(IQ2_XXS_CODEBOOK[2 * (entries >> at / 2 * 8 & 255) + at % 2],
-                              even_signs(rest >> at / 2 * 7 & 127, at));
+        const auto four = [&](int half) {
+            return with_signs(grid_word(2 * byte_of(entries, 2 * half + t / 2) + t % 2),
+                              even_signs(rest >> 14 * half + t / 2 * 7), t % 2);
         };
-        return {{four(t), four(4 + t)}, d(row) * 0.125f * float(odd(rest >> 28))};
+        return {{four(0), four(1)}, d(row) * 0.125f * float(odd(rest >> 28))};
     }
 };
 
-struct IQ2_XS : Grid<74> {
+struct IQ2_XS : Grid<74, IQ2_XS_CODEBOOK> {
     static constexpr bool HALVES = true;
     static INLINE Group decode(Row row, int j, int t) {
-        const auto four = [&](int at) {
-            const u32 both = field(row, 8 * j + at / 2 * 2, 0, 16);
-            return with_signs(IQ2_XS_CODEBOOK[2 * (both & 511) + at % 2], even_signs(both >> 9, at));
+        const auto four = [&](int half) {
+            const u32 both = permute(row.word(2 * j + half), 0, 0x4410 + t / 2 * 0x22);
+            return with_signs(grid_word(2 * (both & 511) + t % 2), even_signs(both >> 9), t % 2);
         };
-        return with_nibble_scales({four(t), four(4 + t)}, row, j);
+        return with_nibble_scales({four(0), four(1)}, row, j);
     }
 };
 
-struct IQ2_S : Grid<82> {
+struct IQ2_S : Grid<82, IQ2_S_CODEBOOK> {
     static constexpr bool HALVES = true;
     static INLINE Group decode(Row row, int j, int t) {
-        const auto four = [&](int at) {
-            const u32 entry = (row.word(j) >> at / 2 * 8 & 255) | (field(row, 64 + j, 0, 8) >> at / 2 * 2 & 3) << 8;
-            return with_signs(IQ2_S_CODEBOOK[2 * entry + at % 2], row.word(8 + j) >> 4 * at);
+        const auto four = [&](int half) {
+            const u32 top_bits = row.word(16 + j / 4) >> 4 * half + t / 2 * 2 & 0x03030303u;
+            const u32 entry = permute(row.word(j), top_bits, 0xcc40 + j % 4 * 16 + 2 * half + t / 2);
+            return with_signs(grid_word(2 * entry + t % 2), row.word(8 + j) >> 16 * half + 4 * t, 0);
         };
-        return with_nibble_scales({four(t), four(4 + t)}, row, j);
+        return with_nibble_scales({four(0), four(1)}, row, j);
     }
 };
 
@@ -140,7 +167,7 @@ INLINE u32 ternary(u32 entries, u32 upper, bool shifts_down, int at) {
     return minus_each(IQ1_S_CODEBOOK[2 * entry + at % 2] << 3, shifts_down ? 9 : 7);
 }
 
-struct IQ1_S : Grid<50> {
+struct IQ1_S : Grid<50, IQ1_S_CODEBOOK> {
     static INLINE Group decode(Row row, int j, int t) {
         const u32 rest = field(row, 32 + 2 * j, 0, 16);
         const auto four = [&](int at) { return ternary(row.word(j), rest >> at / 2 * 3, rest >> 15, at); };

@@ -41,7 +41,7 @@ struct Q2_0 : Quantized {
     static constexpr int VALUES = 64, BYTES = 18;
     static INLINE Group decode(Row row, int j, int t) {
         const auto four = [&](int half) {
-            const u32 byte = row.word(2 * j + half) >> 8 * t & 255, pairs = byte | byte << 12;
+            const u32 pairs = __byte_perm(row.word(2 * j + half), 0, 0x4440 + t) * 0x1001;
             return minus_each((pairs | pairs << 6) & 0x03030303u, 1);
         };
         return {{four(0), four(1)}, from_f16(row.piece(4))};

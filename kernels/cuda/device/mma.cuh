@@ -45,3 +45,12 @@ INLINE void mma_16_f16(float (&c)[4], uint2 row, uint2 row_below, uint2 column) 
     }
 #endif
 }
+
+// Loads four int8 B operands of 16 values from shared memory. Lane 8i + g names column g of operand i.
+INLINE uint4 load_columns(const uint4* column) {
+    uint4 words;
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
+                 : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
+                 : "r"(u32(__cvta_generic_to_shared(column))));
+    return words;
+}

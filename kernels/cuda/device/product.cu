@@ -2,32 +2,18 @@
 // one of three forms that give the same bits:
 //   SmallGemm  up to 8 tokens; a warp takes one segment of one tile, so a small matrix fills the card.
 //   Gemv       the same for a window of one token, with nothing to look up or to keep for a next one.
-//   Gemm       up to 32 tokens, of quantized types; a warp takes a tile and walks along it.
-// Warp w works on tile w % TILES. One compilation unit has one step (project, gate_up or down) in all forms.
+//   Gemm       many tokens; a warp walks along its tiles. See gemm.cuh, and for float weights float_gemm.cuh.
+// One compilation unit has one step (project, gate_up or down) in all forms.
 //
 // A wait for memory takes half a microsecond, and small windows are made of little else. So a kernel asks for
 // all that it can at once, and as early as it may.
 
-// With several HEADS, each part of an input's row has a matrix of its own, and the grid has a layer for each.
-INLINE u32 own_head() { return HEADS > 1 ? blockIdx.z : 0; }
-
-// The tokens that a block multiplies: token i is row `pairs[first + i] / divisor` of the input, or
-// row `first + i` if there are no pairs.
-struct Tokens {
-    Activations input;
-    const u32* pairs;
-    u32 divisor, first, count;
-
-    INLINE u32 start(u32 token) const {
-        return ((pairs ? pairs[first + token] / divisor : first + token) * HEADS + own_head()) * COLS;
-    }
-};
-
-// A form's `multiply` calls `before_input` as late as it can. Afterwards, and until
-// the next barrier, `four` gives a token's results for four rows, and `one` for one.
-template <u32 MOST_TOKENS, u32 WARPS>
+// A form's `multiply` gets the block's tiles from `tile_at`, and calls `before_input` as late as it can. Afterwards,
+// and until the next barrier, `four` gives a token's results for four rows, and `one` for one. Here warp w works on
+// tile w % TILES.
+template <u32 MOST_TOKENS>
 struct Segmented {
-    static constexpr u32 TOKENS = MOST_TOKENS, TILES = SMALL_TILES, THREADS = 32 * WARPS;
+    static constexpr u32 TOKENS = MOST_TOKENS, TILES = SMALL_TILES;
     struct Shared {
         float4 sums[TOKENS][SEGMENTS][4 * TILES];
     };
@@ -35,10 +21,10 @@ struct Segmented {
     // Calls `use(segment, is_first)` for each of the warp's segments. Every warp has a first.
     template <class Use>
     static INLINE void for_segments(Use use) {
-        const u32 first = warp() / TILES;
+        u32 segment = warp() / TILES;
         NO_UNROLL
-        for (u32 later = 0; later < SEGMENTS && first + later < SEGMENTS; later += WARPS / TILES)
-            use(first + later, later == 0);
+        do use(segment, segment == warp() / TILES);
+        while ((segment += blockDim.x / (32 * TILES)) < SEGMENTS);
     }
 
     template <class W>
@@ -74,8 +60,9 @@ struct Segmented {
         });
     }
 
-    template <class Before>
-    static INLINE void multiply(Shared& shared, const Tile& tile, const Tokens& tokens, Before before_input) {
+    template <class TileAt, class Before>
+    static INLINE void multiply(Shared& shared, TileAt tile_at, const Tokens& tokens, Before before_input) {
+        const Tile tile = tile_at(warp() % TILES);
         if (!tile.weights)
             before_input();
         else
@@ -108,63 +95,8 @@ struct Segmented {
     }
 };
 
-using Gemv = Segmented<1, GEMV_WARPS>;
-using SmallGemm = Segmented<SMALL_TOKENS, SMALL_WARPS>;
-
-#if HAS_GEMM
-struct Gemm {
-    static constexpr u32 TOKENS = GEMM_TOKENS, TILES = GEMM_TILES, THREADS = 32 * TILES, N = TOKENS / 8;
-    static constexpr u32 TOKEN_THREADS = THREADS / TOKENS;
-    static_assert(TOKEN_THREADS == SEGMENT_GROUPS, "a thread stages one block");
-    struct Shared {
-        Staged staged[2][TOKENS];
-        float4 sums[TOKENS][4 * TILES + 1];
-    };
-
-    template <class Before>
-    static INLINE void multiply(Shared& shared, const Tile& tile, const Tokens& tokens, Before before_input) {
-        before_input();
-        // Tokens and groups that are not there repeat the last; their results are dropped.
-        const u32 token = threadIdx.x / TOKEN_THREADS, group = threadIdx.x % TOKEN_THREADS;
-        const Block* blocks = tokens.input.blocks + tokens.start(min(token, tokens.count - 1)) / 32;
-        const auto fetch = [&](u32 segment) { return blocks[min(SEGMENT_GROUPS * segment + group, COLS / 32 - 1)]; };
-        float sums[N][4] = {};
-        Block next = fetch(0);
-        NO_UNROLL
-        for (u32 segment = 0; segment < SEGMENTS; segment++) {
-            Staged* staged = shared.staged[segment % 2];
-            staged[token].blocks[group] = next;
-            __syncthreads();
-            next = fetch(segment + 1);
-            float s[N][4] = {};
-            if (tile.weights)
-                with_type(tile.type, [&](auto type) {
-                    UNROLL
-                    for (int g = 0; g < SEGMENT_GROUPS; g++) {
-                        if (g < groups_in(segment))
-                            add_group<decltype(type)>(s, segment_of<decltype(type)>(tile.weights, segment), g, staged);
-                    }
-                    UNROLL
-                    for (int i = 0; i < 2 * N; i++)
-                        scale_rows<decltype(type)>(tile.weights, s[i / 2][i % 2], s[i / 2][2 + i % 2]);
-                });
-            UNROLL
-            for (int i = 0; i < 4 * N; i++) sums[i / 4][i % 4] += s[i / 4][i % 4];
-        }
-        UNROLL
-        for (int i = 0; i < 2 * N; i++) {
-            float2* row = (float2*)shared.sums[i / 2 * 8 + lane() % 4 * 2 + i % 2];
-            row[8 * warp() + lane() / 4] = {sums[i / 2][i % 2], sums[i / 2][2 + i % 2]};
-        }
-        __syncthreads();
-    }
-
-    static INLINE float4 four(const Shared& shared, u32 token, u32 row) { return shared.sums[token][row / 4]; }
-    static INLINE float one(const Shared& shared, u32 token, u32 row) {
-        return ((const float*)shared.sums[token])[row];
-    }
-};
-#endif
+using Gemv = Segmented<1>;
+using SmallGemm = Segmented<SMALL_TOKENS>;
 
 // A matrix's tile, with `base` added to the matrix's address.
 INLINE Tile tile_of(const Weights& matrix, u64 base, u32 index) {
@@ -173,10 +105,10 @@ INLINE Tile tile_of(const Weights& matrix, u64 base, u32 index) {
 }
 
 // Calls `use(token, row)` for each N of a block's ROWS rows, if they are among the first `rows`.
-template <class Form, u32 ROWS, u32 N, class Use>
+template <u32 ROWS, u32 N, class Use>
 INLINE void for_rows(u32 tokens, u32 rows, Use use) {
     NO_UNROLL
-    for (u32 i = N * threadIdx.x; i < ROWS * tokens; i += N * Form::THREADS) {
+    for (u32 i = N * threadIdx.x; i < ROWS * tokens; i += N * blockDim.x) {
         if (i % ROWS < rows) use(i / ROWS, i % ROWS);
     }
 }
@@ -197,14 +129,15 @@ INLINE void project(const ProjectArgs& a) {
         if (block < blocks) break;
         block -= blocks, matrix = a.matrices[next], output = a.outputs[next], bias = a.biases[next];
     }
-    const u32 first = blockIdx.y * Form::TOKENS, rows = matrix.rows - ROWS * block;
-    const Tokens tokens = {a.input, nullptr, 1, first, min(Form::TOKENS, a.tokens - first)};
+    const u32 first = blockIdx.y * a.block_tokens, rows = matrix.rows - ROWS * block;
+    const Tokens tokens = {a.input, nullptr, 1, first, Form::TOKENS == 1 ? 1 : min(a.block_tokens, a.tokens - first)};
     const u64 head_at = u64(own_head()) * (matrix.rows / 16) * matrix.tile_bytes;
-    const Tile tile = tile_of(matrix, head_at, block * Form::TILES + warp() % Form::TILES);
+    const auto tile_at = [&](u32 index) { return tile_of(matrix, head_at, block * Form::TILES + index); };
     // A small GEMM's weights come to L2 while the kernel before runs.
-    if (Form::TOKENS == SMALL_TOKENS && warp() < Form::TILES && tile.weights) prefetch(tile.weights, matrix.tile_bytes);
-    Form::multiply(shared, tile, tokens, [] { await_previous_kernel(); });
-    for_rows<Form, ROWS, 4>(tokens.count, rows, [&](u32 token, u32 row) {
+    if (Form::TOKENS == SMALL_TOKENS && warp() < Form::TILES && tile_at(warp()).weights)
+        prefetch(tile_at(warp()).weights, matrix.tile_bytes);
+    Form::multiply(shared, tile_at, tokens, [] { await_previous_kernel(); });
+    for_rows<ROWS, 4>(tokens.count, rows, [&](u32 token, u32 row) {
         // A vocabulary's size may be odd, so rows are stored one by one.
         float* out = output + (size_t(first + token) * max(a.branches, u32(HEADS)) + own_head()) * matrix.rows +
                      ROWS * block + row;
@@ -273,15 +206,17 @@ INLINE void gate_up(const ExpertArgs& a) {
     // A shared expert runs beside the routed ones. Their `gate_up` admits it, by when its input is complete; the
     // fence drops what L1 may have kept of an earlier one.
     a.beside_routed ? (admit_next_kernel(), __threadfence()) : await_previous_kernel();
-    const u32 mine = warp() % Form::TILES, first_row = ROWS * blockIdx.x;
+    const u32 first_row = ROWS * blockIdx.x;
     for_items<Form>(a, [&](const Item& item) {
-        const Tile tile = tile_of(mine < HALF ? a.gate : a.up, item.blob, HALF * blockIdx.x + mine % HALF);
+        const auto tile_at = [&](u32 index) {
+            return tile_of(index < HALF ? a.gate : a.up, item.blob, HALF * blockIdx.x + index % HALF);
+        };
         const Tokens single = {a.input, nullptr, 1, 0, 1},
                      listed = {a.input, a.pairs, a.experts_used, item.first, item.count};
-        Form::multiply(shared, tile, Form::TOKENS == 1 ? single : listed, [] {});
+        Form::multiply(shared, tile_at, Form::TOKENS == 1 ? single : listed, [] {});
         // A small GEMM's block has threads to spare.
         constexpr u32 N = Form::TOKENS <= SMALL_TOKENS ? 1 : 4;
-        for_rows<Form, ROWS, N>(item.count, a.gate.rows - first_row, [&](u32 token, u32 row) {
+        for_rows<ROWS, N>(item.count, a.gate.rows - first_row, [&](u32 token, u32 row) {
             float hidden[N];
             UNROLL
             for (u32 i = 0; i < N; i++) {
@@ -308,12 +243,12 @@ INLINE void down(const ExpertArgs& a) {
     for_items<Form>(a, [&](const Item& item) {
         const u32 target =
             a.pairs && threadIdx.x < item.count ? __ldcg(a.pairs + item.first + threadIdx.x) : item.first + threadIdx.x;
-        const Tile tile = tile_of(a.down, item.blob, Form::TILES * blockIdx.x + warp() % Form::TILES);
-        Form::multiply(shared, tile, {a.hidden, nullptr, 1, item.first, item.count}, [&] {
+        const auto tile_at = [&](u32 index) { return tile_of(a.down, item.blob, Form::TILES * blockIdx.x + index); };
+        Form::multiply(shared, tile_at, {a.hidden, nullptr, 1, item.first, item.count}, [&] {
             if (threadIdx.x < item.count) targets[threadIdx.x] = target;
             await_previous_kernel();
         });
-        for_rows<Form, ROWS, 4>(item.count, a.down.rows - first_row, [&](u32 token, u32 row) {
+        for_rows<ROWS, 4>(item.count, a.down.rows - first_row, [&](u32 token, u32 row) {
             float4 four = Form::four(shared, token, row);
             if (BIASED) four = four + *(const float4*)(biases_of(a, item) + 2 * a.gate.rows + first_row + row);
             *(float4*)(a.rows + size_t(targets[token]) * a.down.rows + first_row + row) = four;
@@ -325,10 +260,10 @@ INLINE void down(const ExpertArgs& a) {
 #define JOIN(A, B) A##B
 #define NAMED(STEP, FORM) JOIN(STEP, FORM)
 
-KERNEL __launch_bounds__(Gemv::THREADS, GEMV_BLOCKS) NAMED(STEP, _gemv)(const ARGS a) { STEP<Gemv>(a); }
-KERNEL __launch_bounds__(SmallGemm::THREADS, SMALL_BLOCKS) NAMED(STEP, _small_gemm)(const ARGS a) {
-    STEP<SmallGemm>(a);
+KERNEL __launch_bounds__(32 * GEMV_WARPS, GEMV_BLOCKS) NAMED(STEP, _gemv)(const ARGS a) { stage_grid(), STEP<Gemv>(a); }
+KERNEL __launch_bounds__(32 * SMALL_WARPS, SMALL_BLOCKS) NAMED(STEP, _small_gemm)(const ARGS a) {
+    stage_grid(), STEP<SmallGemm>(a);
 }
-#if HAS_GEMM
-KERNEL __launch_bounds__(Gemm::THREADS, 2) NAMED(STEP, _gemm)(const ARGS a) { STEP<Gemm>(a); }
+#if QUANTIZED || FLOATS
+KERNEL __launch_bounds__(Gemm::THREADS, GEMM_BLOCKS) NAMED(STEP, _gemm)(const ARGS a) { stage_grid(), STEP<Gemm>(a); }
 #endif

@@ -6,7 +6,7 @@ constexpr u32 SEGMENTS = (COLS + 255) / 256;
 
 INLINE int groups_in(u32 segment) { return COLS % 256 && segment == SEGMENTS - 1 ? COLS % 256 / 32 : SEGMENT_GROUPS; }
 
-// A group that a short segment lacks is read as its last, and then dropped.
+// A token's block that a short segment lacks is read as its last, and then dropped.
 INLINE int clamped(int group, int groups) { return COLS % 256 ? min(group, groups - 1) : group; }
 
 // 16 rows of a matrix; none if `weights` is null.
@@ -29,10 +29,22 @@ INLINE const u8* segment_of(const u8* tile, u32 segment) {
     return tile + segment * (256 / W::VALUES * 16 * W::BYTES);
 }
 
+// A group that a short segment lacks is read from further back, and then dropped.
 template <class W>
-INLINE Group decode(const u8* segment, int group, int odd_row) {
-    constexpr u32 GROUPS = W::VALUES / 32;
-    return W::decode({segment + u32(group) / GROUPS * (16 * W::BYTES), odd_row}, u32(group) % GROUPS, lane() % 4);
+INLINE Group decode(const u8* tile, u32 segment, u32 group, int odd_row) {
+    constexpr u32 GROUPS = W::VALUES / 32, LAST_GROUPS = (COLS - 1) % 256 / 32 + 1;
+    const u8* start = segment_of<W>(tile, segment);
+    if (SEGMENTS == 1) group = min(group, LAST_GROUPS - 1);
+    if (COLS % 256 && group >= LAST_GROUPS && segment == SEGMENTS - 1)
+        start -= (SEGMENT_GROUPS - LAST_GROUPS) / GROUPS * (16 * W::BYTES);
+    return W::decode({start + group / GROUPS * (16 * W::BYTES), odd_row}, group % GROUPS, lane() % 4);
+}
+
+// Every kernel begins with this.
+INLINE void stage_grid() {
+    with_type(0, [](auto type) {
+        if constexpr (decltype(type)::GRID_WORDS > 0) decltype(type)::stage_grid();
+    });
 }
 
 // Multiplies a segment's sums for the lane's two rows by the rows' scales, which end the tile.
@@ -71,14 +83,16 @@ struct Dots {
             return __int_as_float(low[i]) - ROUNDER;
     }
 
-    // Adds a group's term, from cell i, to a segment's sum.
-    INLINE float step(float sum, int i, const Group& group, float2 scale_and_total, const Block& block) const {
+    // Adds a group's term, from cell i, to a segment's sum. `minimums_dot` is for a type with HALF_MINIMUMS.
+    INLINE float step(float sum, int i, const Group& group, float2 scale_and_total, float minimums_dot) const {
         sum = fmaf(group.scale * scale_and_total.x, dot(i, group), sum);
-        if constexpr (W::HALF_MINIMUMS) {
-            const int total = group.half_minimums[0] * block.sums[0] + group.half_minimums[1] * block.sums[1];
-            sum = fmaf(group.minimum * scale_and_total.x, float(total), sum);
-        }
+        if (W::HALF_MINIMUMS) sum = fmaf(group.minimum * scale_and_total.x, minimums_dot, sum);
         return W::MINIMUM ? fmaf(group.minimum, scale_and_total.y, sum) : sum;
+    }
+
+    INLINE float step(float sum, int i, const Group& group, float2 scale_and_total, const Block& block) const {
+        const int minimums_dot = group.half_minimums[0] * block.sums[0] + group.half_minimums[1] * block.sums[1];
+        return step(sum, i, group, scale_and_total, float(minimums_dot));
     }
 };
 
@@ -95,14 +109,12 @@ struct Held<W, false> {
     int groups;
 
     INLINE Held(const u8* tile, u32 segment) : groups(groups_in(segment)) {
-        const u8* weights = segment_of<W>(tile, segment);
         UNROLL
         for (int row = 0; row < 2; row++) {
             UNROLL
-            for (int group = 0; group < SEGMENT_GROUPS; group++)
-                w[group][row] = decode<W>(weights, clamped(group), row).w;
+            for (int group = 0; group < SEGMENT_GROUPS; group++) w[group][row] = decode<W>(tile, segment, group, row).w;
             UNROLL
-            for (int c = 0; c < 2; c++) mine[c][row] = decode<W>(weights, clamped(lane() % 4 * 2 + c), row);
+            for (int c = 0; c < 2; c++) mine[c][row] = decode<W>(tile, segment, lane() % 4 * 2 + c, row);
         }
     }
 
@@ -134,6 +146,12 @@ struct Held<W, false> {
     }
 };
 
+// Adds a float segment's four chains, which lie in neighbouring lanes.
+INLINE float sum_chains(float chain) {
+    chain += __shfl_xor_sync(ALL_LANES, chain, 1);
+    return chain + __shfl_xor_sync(ALL_LANES, chain, 2);
+}
+
 // Lane t runs chain t.
 template <class W>
 struct Held<W, true> {
@@ -157,9 +175,7 @@ struct Held<W, true> {
                 sums[row] = step < steps ? fmaf(w[step][row].y, x.y, fmaf(w[step][row].x, x.x, sums[row])) : sums[row];
             }
         }
-        UNROLL
-        for (int i = 0; i < 4; i++) sums[i % 2] += __shfl_xor_sync(ALL_LANES, sums[i % 2], 1 + i / 2);
-        return {sums[0], sums[1]};
+        return {sum_chains(sums[0]), sum_chains(sums[1])};
     }
 };
 
@@ -174,8 +190,7 @@ INLINE void times_several(float2 (&sums)[C], const u8* tile, u32 segment, const 
     UNROLL
     for (int group = 0; group < SEGMENT_GROUPS; group++) {
         const Block& column = in_column[clamped(C == 2 ? group : group / 2 * 2 + g % 2, groups)];
-        const Group even = decode<W>(segment_of<W>(tile, segment), clamped(group, groups), 0),
-                    odd = decode<W>(segment_of<W>(tile, segment), clamped(group, groups), 1);
+        const Group even = decode<W>(tile, segment, group, 0), odd = decode<W>(tile, segment, group, 1);
         Dots<W> dots;
         dots.add(even.w, odd.w, {column.q[t], column.q[4 + t]});
         UNROLL
@@ -190,27 +205,17 @@ INLINE void times_several(float2 (&sums)[C], const u8* tile, u32 segment, const 
     }
 }
 
-// A token's blocks for one segment, in shared memory. The padding spreads tokens over the banks.
-struct Staged {
-    Block blocks[SEGMENT_GROUPS];
-    uint4 padding;
-};
+// With several HEADS, each part of an input's row has a matrix of its own, and the grid has a layer for each.
+INLINE u32 own_head() { return HEADS > 1 ? blockIdx.z : 0; }
 
-// For 8 * N staged tokens at once, which are the product's columns: s[n][2r + c] is for row 2g + r and
-// token 8n + 2t + c.
-template <class W, int N>
-INLINE void add_group(float (&s)[N][4], const u8* segment, int group, const Staged* staged) {
-    const int g = lane() / 4, t = lane() % 4;
-    const Group rows[2] = {decode<W>(segment, group, 0), decode<W>(segment, group, 1)};
-    UNROLL
-    for (int n = 0; n < N; n++) {
-        const Block& column = staged[8 * n + g].blocks[group];
-        Dots<W> dots;
-        dots.add(rows[0].w, rows[1].w, {column.q[t], column.q[4 + t]});
-        UNROLL
-        for (int i = 0; i < 4; i++) {
-            const Block& block = staged[8 * n + 2 * t + i % 2].blocks[group];
-            s[n][i] = dots.step(s[n][i], i, rows[i / 2], *(const float2*)&block.scale, block);
-        }
+// The tokens that a block multiplies: token i is row `pairs[first + i] / divisor` of the input, or
+// row `first + i` if there are no pairs.
+struct Tokens {
+    Activations input;
+    const u32* pairs;
+    u32 divisor, first, count;
+
+    INLINE u32 start(u32 token) const {
+        return ((pairs ? pairs[first + token] / divisor : first + token) * HEADS + own_head()) * COLS;
     }
-}
+};

@@ -39,17 +39,26 @@ struct Quantized {
     static constexpr bool FLOAT = false, MINIMUM = false, HALVES = false, HALF_MINIMUMS = false, ROW_SCALES = false;
     // With the scales of the halves, the dot product would overflow 32 bits.
     static constexpr bool LARGE_HALVES = false;
+    // The size of the grid that `stage_grid` copies, if the type has one.
+    static constexpr u32 GRID_WORDS = 0;
 };
 
-// Exact, and cheaper than a conversion.
-INLINE float byte_as_float(u32 word, int index) {
-    return __uint_as_float(__byte_perm(word, 0x4b000000u, 0x7440 + index)) - 8388608.0f;
+// An f16's value times one of a word's bytes. It is exact, and needs no conversion.
+INLINE float times_byte(float factor, u32 word, int index) {
+    return fmaf(factor, __uint_as_float(__byte_perm(word, 0x4b000000u, 0x7440 + index)), factor * -8388608.0f);
 }
 
 // Takes `offset` from each of four bytes below 128, giving int8.
 INLINE u32 minus_each(u32 bytes, u32 offset) { return (bytes + (128 - offset) * 0x01010101u) ^ 0x80808080u; }
 
 INLINE u32 nibbles(u32 word, int high) { return word >> 4 * high & 0x0f0f0f0fu; }
+
+// The bits of `ones` where the mask has them, and otherwise those of `zeros`.
+INLINE u32 select_bits(u32 mask, u32 ones, u32 zeros) {
+    u32 bits;
+    asm("lop3.b32 %0, %1, %2, %3, 0xca;" : "=r"(bits) : "r"(mask), "r"(ones), "r"(zeros));
+    return bits;
+}
 
 struct Q8_0 : Quantized {
     static constexpr int VALUES = 32, BYTES = 34;
@@ -61,12 +70,12 @@ struct SixBitScales : Quantized {
     static constexpr bool MINIMUM = true;
     static constexpr int VALUES = 256;
     static INLINE Group scaled(uint2 w, Row row, int j) {
-        const auto field = [&](int which) {
+        const auto fields = [&](int which) {
             const u32 first = row.word(1 + which);
-            return byte_as_float(j < 4 ? first & 0x3f3f3f3fu : nibbles(row.word(3), which) | (first >> 2 & 0x30303030u),
-                                 j % 4);
+            return j < 4 ? first & 0x3f3f3f3fu : nibbles(row.word(3), which) | (first >> 2 & 0x30303030u);
         };
-        return {w, from_f16(row.word(0)) * field(0), -(from_f16(row.word(0) >> 16) * field(1))};
+        return {w, times_byte(from_f16(row.word(0)), fields(0), j % 4),
+                times_byte(-from_f16(row.word(0) >> 16), fields(1), j % 4)};
     }
 };
 
@@ -93,8 +102,12 @@ struct Q6_K : Quantized {
     static constexpr int VALUES = 256, BYTES = 210;
     static INLINE Group decode(Row row, int j, int t) {
         const auto four = [&](int at) {
-            const u32 low = nibbles(row.word(j / 4 * 16 + j % 2 * 8 + at), j / 2 % 2);
-            return minus_each(low | (row.word(32 + j / 4 * 8 + at) >> j % 4 * 2 & 0x03030303u) << 4, 32);
+            const u32 low = row.word(j / 4 * 16 + j % 2 * 8 + at) >> j / 2 % 2 * 4,
+                      high = row.word(32 + j / 4 * 8 + at);
+            const u32 placed =
+                j % 4 < 3 ? (high & 0x03030303u << j % 4 * 2) * (16 >> j % 4 * 2) : high >> 2 & 0x30303030u;
+            // This takes 32 from each. Its carries end in the low nibbles, which are replaced.
+            return select_bits(0x0f0f0f0fu, low, placed + 0xe0e0e0e0u);
         };
         const u32 scales = row.word(48 + j / 2) >> j % 2 * 16;
         return {
@@ -106,6 +119,7 @@ struct Q6_K : Quantized {
 struct Float {
     static constexpr bool FLOAT = true, ROW_SCALES = false;
     static constexpr int VALUES = 1;
+    static constexpr u32 GRID_WORDS = 0;
 };
 
 struct F32 : Float {

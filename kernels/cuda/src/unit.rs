@@ -98,7 +98,7 @@ impl Unit {
         if self.types.iter().any(|&ty| codebooks::are_used_by(ty)) {
             let declare = |(name, words): (&str, &[u32])| {
                 let words: Vec<_> = words.iter().map(|word| format!("{word}u")).collect();
-                format!("__device__ const u32 {name}_CODEBOOK[] = {{{}}};", words.join(","))
+                format!("__device__ __align__(16) const u32 {name}_CODEBOOK[] = {{{}}};", words.join(","))
             };
             text += &format!("#define CODEBOOKS {}\n", codebooks::ALL.map(declare).concat());
         }

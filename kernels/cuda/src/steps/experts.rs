@@ -121,6 +121,7 @@ impl Lowering<'_> {
             layout: bank.layout,
             input: self.activations(step.input),
             rows: self.floats(step.out),
+            multiprocessors: self.multiprocessors,
         };
         let most_items = (tokens * used).min(bank.experts + tokens * used / form.tokens());
         let items = most_items

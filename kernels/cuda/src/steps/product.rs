@@ -5,7 +5,7 @@ use terrace_program::Bank;
 use terrace_program::passes::MOST_FUSED_PROJECTIONS;
 use terrace_program::steps::{AddResidual, FeedForward, Project};
 
-use crate::args::{Activations, Item, MOST_LOADS};
+use crate::args::{Activations, Item, MOST_LOADS, SMALL_WINDOW_TOKENS};
 use crate::lowering::Lowering;
 use crate::shared::shared;
 use crate::unit::{Source, device_files};
@@ -14,8 +14,10 @@ use crate::{Arena, Launch, Ptr, Unit};
 shared! {
     constants {
         SMALL_TOKENS = 8;
-        GEMM_TOKENS = 32;
+        GEMM_TOKENS = 64;
         GEMM_TILES = 8;
+        FLOAT_GEMM_TOKENS = 16;
+        FLOAT_GEMM_WARPS = 4;
         MOST_MATRICES = MOST_FUSED_PROJECTIONS;
         GEGLU = Activation::Geglu as usize;
         CLAMPED_SWIGLU = Activation::ClampedSwiglu as usize;
@@ -37,6 +39,8 @@ shared! {
         biases: [Ptr<f32>; MOST_MATRICES],
         input: Activations,
         tokens: u32,
+        /// At most the form's.
+        block_tokens: u32,
         /// If not 0, the output is a residual of this many branches, and the product is added to each.
         branches: u32,
         injections: Ptr<f32>,
@@ -68,10 +72,21 @@ shared! {
     }
 }
 
+/// A GEMV whose grid fills the card at least this many times over is faster in blocks of half the size.
+const MANY_WAVES: usize = 3;
+/// A multiprocessor's registers hold this many warps of a GEMV.
+const RESIDENT_WARPS: usize = 32;
+
 impl Weights {
     fn new(shape: Shape, at: u64) -> Self {
         Self { at, type_id: shape.ty.id(), rows: shape.rows as u32, tile_bytes: shape.tile_bytes() as u32 }
     }
+}
+
+/// The most tokens, in whole eights, that a GEMM's blocks can take if each multiprocessor is to get one.
+fn tokens_to_fill_card(matrices: &[Shape], heads: usize, tokens: usize, multiprocessors: usize) -> usize {
+    let rows: usize = matrices.iter().map(|shape| heads * shape.rows).sum();
+    rows * tokens / (TILE_ROWS * GEMM_TILES * multiprocessors) / 8 * 8
 }
 
 /// The forms of a product, which give the same bits; see `device/product.cu`.
@@ -82,12 +97,15 @@ pub enum Form {
     SmallGemm,
     /// For quantized types only.
     Gemm,
+    /// The same kernel, in a unit of float types only.
+    FloatGemm,
 }
 
 impl Form {
-    /// A GEMM has too few blocks to fill a card until there are many tokens.
-    fn of_trunk(matrices: &[Shape], tokens: usize) -> Self {
-        Self::choose(matrices, tokens, tokens > 48)
+    /// With too few results to give half of the multiprocessors a block, a small GEMM is through sooner than a GEMM.
+    fn of_trunk(matrices: &[Shape], heads: usize, tokens: usize, multiprocessors: usize) -> Self {
+        let fills_card = tokens_to_fill_card(matrices, heads, tokens, multiprocessors) >= SMALL_TOKENS;
+        Self::choose(matrices, tokens, tokens > SMALL_WINDOW_TOKENS && fills_card)
     }
 
     /// For tokens that each go to `used` of a layer's `experts`.
@@ -96,9 +114,11 @@ impl Form {
     }
 
     fn choose(matrices: &[Shape], tokens: usize, are_many: bool) -> Self {
+        let floats = matrices.iter().filter(|shape| shape.ty.is_float()).count();
         match tokens {
             1 => Self::Gemv,
-            _ if are_many && !matrices.iter().any(|shape| shape.ty.is_float()) => Self::Gemm,
+            _ if are_many && floats == 0 => Self::Gemm,
+            _ if are_many && floats == matrices.len() => Self::FloatGemm,
             _ => Self::SmallGemm,
         }
     }
@@ -109,6 +129,7 @@ impl Form {
             Self::Gemv => 1,
             Self::SmallGemm => SMALL_TOKENS,
             Self::Gemm => GEMM_TOKENS,
+            Self::FloatGemm => FLOAT_GEMM_TOKENS,
         }
     }
 }
@@ -133,10 +154,13 @@ macro_rules! function {
                     "\n",
                     device_files!(
                         "mma.cuh",
+                        "async_copy.cuh",
                         "types.cuh",
                         "linear_types.cuh",
                         "coded_types.cuh",
                         "segment.cuh",
+                        "gemm.cuh",
+                        "float_gemm.cuh",
                         "product.cu"
                     )
                 ),
@@ -166,9 +190,11 @@ impl Variant {
 /// A function, compiled for some matrices of one width.
 struct Product {
     unit: Unit,
-    /// The tiles in a block of a GEMV or a small GEMM, and the warps in one of each.
+    /// The tiles in a block of a GEMV or a small GEMM, and the most warps in a block of each kernel.
     tiles: usize,
-    warps: [usize; 2],
+    /// For a GEMV's smaller blocks.
+    fewer_warps: usize,
+    warps: [usize; 3],
     heads: usize,
 }
 
@@ -178,50 +204,81 @@ impl Product {
         let mut types: Vec<TensorType> = matrices.iter().map(|shape| shape.ty).collect();
         types.sort();
         types.dedup();
-        let (cols, has_gemm) = (matrices[0].cols, !types.iter().any(|ty| ty.is_float()));
+        let [quantized, floats] =
+            [false, true].map(|is_float| types.iter().all(|ty| ty.is_float() == is_float));
+        let cols = matrices[0].cols;
         let segments = cols.div_ceil(SEGMENT_VALUES);
         let tiles = if std::ptr::eq(function, &GATE_UP) { 4 } else { (8 / segments).clamp(1, 4) };
         let warps_within = |most: usize| tiles * segments.div_ceil(segments.div_ceil(most / tiles));
         // A warp that holds floats needs four times the registers. A small GEMM of gate and up, whose blocks are many,
         // is fastest with 24 warps on a multiprocessor, which leaves each a third more registers.
-        let (most_warps, resident_warps) = match (has_gemm, std::ptr::eq(function, &GATE_UP)) {
+        let (most_warps, resident_warps) = match (quantized, std::ptr::eq(function, &GATE_UP)) {
             (false, _) => ([8, 8], [1, 1]),
-            (true, true) => ([16, 8], [32, 24]),
-            (true, false) => ([16, 16], [32, 32]),
+            (true, true) => ([16, 8], [RESIDENT_WARPS, 24]),
+            (true, false) => ([16, 16], [RESIDENT_WARPS; 2]),
         };
-        let warps = most_warps.map(warps_within);
+        let warps = [
+            warps_within(most_warps[0]),
+            warps_within(most_warps[1]),
+            if floats { FLOAT_GEMM_WARPS } else { GEMM_TILES },
+        ];
         let blocks = |form: usize| (resident_warps[form] / warps[form]).clamp(1, 16);
         let constants = vec![
             ("COLS", cols),
             ("HEADS", heads),
             ("BIASED", biased.into()),
             ("ACTIVATION", activation as usize),
-            ("HAS_GEMM", has_gemm.into()),
+            ("QUANTIZED", quantized.into()),
+            ("FLOATS", floats.into()),
             ("SMALL_TILES", tiles),
             ("GEMV_WARPS", warps[0]),
             ("GEMV_BLOCKS", blocks(0)),
             ("SMALL_WARPS", warps[1]),
             ("SMALL_BLOCKS", blocks(1)),
+            // Q2_K's decoded minimums take twice the registers.
+            ("GEMM_BLOCKS", if types.contains(&TensorType::Q2K) { 1 } else { 2 }),
         ];
-        let kernels = &function.kernels[..2 + usize::from(has_gemm)];
-        Self { unit: Unit { types, ..Unit::new(&function.source, kernels, constants) }, tiles, warps, heads }
+        let kernels = &function.kernels[..2 + usize::from(quantized || floats)];
+        Self {
+            unit: Unit { types, ..Unit::new(&function.source, kernels, constants) },
+            tiles,
+            fewer_warps: warps_within(8),
+            warps,
+            heads,
+        }
     }
 
     /// For matrices of these numbers of rows, with `height` blocks for each block of rows.
-    fn launch(self, form: Form, rows: &[usize], height: usize, args: impl Copy + Send + 'static) -> Launch {
-        let (tiles, warps) = if form == Form::Gemm {
-            (GEMM_TILES, GEMM_TILES)
-        } else {
-            (self.tiles, self.warps[form as usize])
+    fn launch(
+        self,
+        form: Form,
+        rows: &[usize],
+        height: usize,
+        multiprocessors: usize,
+        args: impl Copy + Send + 'static,
+    ) -> Launch {
+        let (index, tiles) = match form {
+            Form::Gemv => (0, self.tiles),
+            Form::SmallGemm => (1, self.tiles),
+            Form::Gemm | Form::FloatGemm => (2, GEMM_TILES),
         };
-        let blocks = rows.iter().map(|rows| rows.div_ceil(TILE_ROWS * tiles)).sum();
-        self.unit.launch(self.unit.kernels[form as usize], [blocks, height, self.heads], 32 * warps, args)
+        let blocks: usize = rows.iter().map(|rows| rows.div_ceil(TILE_ROWS * tiles)).sum();
+        let waves = blocks * height * self.heads * self.warps[index] / (RESIDENT_WARPS * multiprocessors);
+        let warps =
+            if form == Form::Gemv && waves >= MANY_WAVES { self.fewer_warps } else { self.warps[index] };
+        self.unit.launch(self.unit.kernels[index], [blocks, height, self.heads], 32 * warps, args)
     }
 }
 
 /// Gate and up, then down. `items` is an estimate of their number, and for a GEMV a bound. `args` needs all but the
 /// matrices.
-fn mlp_launches(form: Form, layout: &ExpertLayout, items: usize, args: ExpertArgs) -> [Launch; 2] {
+fn mlp_launches(
+    form: Form,
+    layout: &ExpertLayout,
+    items: usize,
+    multiprocessors: usize,
+    args: ExpertArgs,
+) -> [Launch; 2] {
     let [gate, up, down] =
         std::array::from_fn(|i| Weights::new(layout.shapes()[i], layout.offsets[i] as u64));
     let (hidden, biases_at) =
@@ -234,8 +291,14 @@ fn mlp_launches(form: Form, layout: &ExpertLayout, items: usize, args: ExpertArg
         Variant { activation: layout.activation, ..variant },
     );
     [
-        gate_up.launch(form, &[2 * layout.gate.rows], items, args),
-        Product::new(&DOWN, &[layout.down], variant).launch(form, &[layout.down.rows], items, args),
+        gate_up.launch(form, &[2 * layout.gate.rows], items, multiprocessors, args),
+        Product::new(&DOWN, &[layout.down], variant).launch(
+            form,
+            &[layout.down.rows],
+            items,
+            multiprocessors,
+            args,
+        ),
     ]
 }
 
@@ -273,7 +336,8 @@ impl ExpertBuffers {
 
     /// The kernels for the items of a load, or of the hits if it is 0. `items` is as for `mlp_launches`.
     pub fn launches(&self, work: ExpertWork, load: usize, items: usize) -> [Launch; 2] {
-        let (Self { hidden, pairs, .. }, ExpertWork { form, layout, input, rows }) = (*self, work);
+        let (Self { hidden, pairs, .. }, ExpertWork { form, layout, input, rows, multiprocessors }) =
+            (*self, work);
         let (bounds, experts_used) = (self.bounds.skip(load), self.used as u32);
         let args = ExpertArgs {
             items: self.items,
@@ -285,7 +349,7 @@ impl ExpertBuffers {
             experts_used,
             ..ExpertArgs::default()
         };
-        mlp_launches(form, &layout, items.max(1), args)
+        mlp_launches(form, &layout, items.max(1), multiprocessors, args)
     }
 }
 
@@ -296,13 +360,19 @@ pub struct ExpertWork {
     pub layout: ExpertLayout,
     pub input: Activations,
     pub rows: Ptr<f32>,
+    pub multiprocessors: usize,
 }
 
 impl Lowering<'_> {
-    /// Products of one input, in one launch.
+    /// Products of one input: one launch for the quantized matrices, and one for any float ones.
     pub fn project(&mut self, steps: &[Project]) {
-        let outputs = std::array::from_fn(|i| steps.get(i).map_or(Ptr::NULL, |step| self.floats(step.out)));
-        self.multiply(steps, ProjectArgs { outputs, ..ProjectArgs::default() });
+        let (floats, quantized): (Vec<Project>, Vec<_>) =
+            steps.iter().partition(|step| step.matrix.shape.ty.is_float());
+        for steps in [quantized, floats].iter().filter(|steps| !steps.is_empty()) {
+            let outputs =
+                std::array::from_fn(|i| steps.get(i).map_or(Ptr::NULL, |step| self.floats(step.out)));
+            self.multiply(steps, ProjectArgs { outputs, ..ProjectArgs::default() });
+        }
     }
 
     /// A product whose result goes straight onto the residual.
@@ -326,21 +396,21 @@ impl Lowering<'_> {
         let weights = |step: &Project| Weights::new(of_head(step), self.weight(step.matrix.id));
         let variant =
             Variant { heads, biased: steps.iter().any(|step| step.bias.is_some()), ..Variant::PLAIN };
+        let form = Form::of_trunk(&shapes, heads, tokens, self.multiprocessors);
+        let block_tokens = form
+            .tokens()
+            .min(tokens_to_fill_card(&shapes, heads, tokens, self.multiprocessors).max(2 * SMALL_TOKENS));
         let args = ProjectArgs {
+            block_tokens: block_tokens as u32,
             matrices: std::array::from_fn(|i| steps.get(i).map(weights).unwrap_or_default()),
             biases: std::array::from_fn(|i| self.vector(steps.get(i).and_then(|step| step.bias))),
             input: self.activations(input),
             tokens: tokens as u32,
             ..args
         };
-        let (form, rows) =
-            (Form::of_trunk(&shapes, tokens), Vec::from_iter(shapes.iter().map(|shape| shape.rows)));
-        self.launch([Product::new(&PROJECT, &shapes, variant).launch(
-            form,
-            &rows,
-            tokens.div_ceil(form.tokens()),
-            args,
-        )]);
+        let rows = Vec::from_iter(shapes.iter().map(|shape| shape.rows));
+        let product = Product::new(&PROJECT, &shapes, variant);
+        self.launch([product.launch(form, &rows, tokens.div_ceil(block_tokens), self.multiprocessors, args)]);
     }
 
     pub fn feed_forward(&mut self, FeedForward { input, mlp, out }: FeedForward, beside_routed: bool) {
@@ -354,7 +424,13 @@ impl Lowering<'_> {
             rows: self.floats(out),
             ..ExpertArgs::default()
         };
-        let form = Form::of_trunk(&mlp.layout.shapes(), tokens);
-        self.launch(mlp_launches(form, &mlp.layout, tokens.div_ceil(form.tokens()), args));
+        let form = Form::of_trunk(&mlp.layout.shapes(), 1, tokens, self.multiprocessors);
+        self.launch(mlp_launches(
+            form,
+            &mlp.layout,
+            tokens.div_ceil(form.tokens()),
+            self.multiprocessors,
+            args,
+        ));
     }
 }

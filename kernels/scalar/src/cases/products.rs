@@ -8,8 +8,8 @@ use terrace_program::steps::InputSource;
 use super::Case;
 use super::maker::Maker;
 
-/// Enough for a card's GEMM. Smaller windows of the same tokens take its other forms.
-const TOKENS: usize = 52;
+/// More than a block of a card's GEMM takes. Smaller windows of the same tokens take its other forms.
+const TOKENS: usize = 70;
 
 /// The least length from `values` on that a row of this type can have.
 fn row_length(ty: TensorType, values: usize) -> usize {

@@ -1,0 +1,161 @@
+// The form of a product for many tokens; see product.cu. The block stages the tokens in shared memory, a segment at a
+// time. A warp decodes that segment of its tile into registers once, and multiplies it by eight tokens after eight. The
+// tensor cores are mostly idle: the time goes to the three to five scalar operations for each row, token and group.
+
+// Both kinds of GEMM leave each token's finished sums in their `Shared`.
+struct WholeSums {
+    using TokenSums = float4[4 * GEMM_TILES + 1];
+
+    template <class Shared>
+    static INLINE float4 four(const Shared& shared, u32 token, u32 row) {
+        return shared.sums[token][row / 4];
+    }
+
+    template <class Shared>
+    static INLINE float one(const Shared& shared, u32 token, u32 row) {
+        return ((const float*)shared.sums[token])[row];
+    }
+};
+
+#if QUANTIZED
+#define TYPE(ID, W) || W::MINIMUM
+// Of a block's scale and total, how many the unit's types need.
+constexpr u32 BLOCK_FACTORS = (false TYPES) ? 2 : 1;
+#undef TYPE
+
+// A token's blocks for one segment. The padding spreads tokens over the banks.
+struct alignas(16) StagedToken {
+    uint4 q[2 * SEGMENT_GROUPS];
+    float factors[SEGMENT_GROUPS * BLOCK_FACTORS];
+    uint4 padding;
+};
+
+// One segment of a tile, decoded: for each group, the lane's two rows.
+template <class W>
+struct DecodedSegment {
+    const u8* const tile;
+    const int groups;
+    Group rows[SEGMENT_GROUPS][2];
+
+    INLINE DecodedSegment(const u8* tile, u32 segment) : tile(tile), groups(groups_in(segment)) {
+        UNROLL
+        for (int i = 0; i < 2 * SEGMENT_GROUPS; i++) rows[i / 2][i % 2] = decode<W>(tile, segment, i / 2, i % 2);
+        // The compiler is to settle the weights in their registers here, and not again for each eight tokens. Those
+        // that need no decoding get an operation that it cannot see through.
+        const u32 zero = u64(tile) % 4;
+        UNROLL
+        for (int i = 0; i < 2 * SEGMENT_GROUPS; i++) {
+            Group& row = rows[i / 2][i % 2];
+            if (W::BYTES > W::VALUES) row.w.x ^= zero, row.w.y ^= zero;
+            asm volatile("" : "+r"(row.w.x), "+r"(row.w.y));
+            if (W::HALVES) asm volatile("" : "+r"(row.halves[0]), "+r"(row.halves[1]));
+        }
+    }
+
+    // Eight tokens are the product's columns: sums[2r + c] is for row 2g + r and token 2t + c.
+    INLINE void add_times(float (&sums)[4], const StagedToken* tokens) const {
+        float s[4] = {};
+        Words<16> factors[2];
+        uint4 two_groups;
+        UNROLL
+        for (int group = 0; group < SEGMENT_GROUPS; group++) {
+            if (group >= groups) break;
+            const int at = group * BLOCK_FACTORS;
+            if (group % 2 == 0) two_groups = load_columns(&tokens[lane() % 8].q[2 * group + lane() / 8]);
+            float2 scales_and_totals[2];
+            UNROLL
+            for (int c = 0; c < 2; c++) {
+                if (at % 4 == 0) factors[c] = *(const Words<16>*)&tokens[lane() % 4 * 2 + c].factors[at];
+                const u32* words = factors[c].words + at % 4;
+                scales_and_totals[c] = {__uint_as_float(words[0]), __uint_as_float(words[BLOCK_FACTORS - 1])};
+            }
+            const uint2 column = group % 2 ? uint2{two_groups.z, two_groups.w} : uint2{two_groups.x, two_groups.y};
+            add_group(s, rows[group], column, scales_and_totals);
+        }
+        scale_rows<W>(tile, s[0], s[2]), scale_rows<W>(tile, s[1], s[3]);
+        UNROLL
+        for (int i = 0; i < 4; i++) sums[i] += s[i];
+    }
+
+    static INLINE void add_group(float (&s)[4], const Group (&rows)[2], uint2 column, const float2 (&factors)[2]) {
+        Dots<W> dots;
+        dots.add(rows[0].w, rows[1].w, column);
+        // The minimums of the halves are multiplied as if they were weights.
+        Dots<Quantized> minimums;
+        const auto as_weights = [](const Group& row) {
+            return uint2{row.half_minimums[0] * 0x01010101u, row.half_minimums[1] * 0x01010101u};
+        };
+        if (W::HALF_MINIMUMS) minimums.add(as_weights(rows[0]), as_weights(rows[1]), column);
+        UNROLL
+        for (int i = 0; i < 4; i++)
+            s[i] = dots.step(s[i], i, rows[i / 2], factors[i % 2], minimums.dot(i, rows[i / 2]));
+    }
+};
+
+struct Gemm : WholeSums {
+    static constexpr u32 TOKENS = GEMM_TOKENS, TILES = GEMM_TILES, THREADS = 32 * TILES;
+    struct Shared {
+        union {
+            StagedToken staged[2][TOKENS];
+            TokenSums sums[TOKENS];
+        };
+        // Where each token's blocks start in the input, in bytes.
+        alignas(16) u32 starts[TOKENS];
+    };
+
+    // Starts to copy a segment of the tokens, in whole eights. Groups that are not there repeat the last.
+    static INLINE void stage(Shared& shared, const Tokens& tokens, u32 segment) {
+        constexpr u32 EACH = TOKENS * SEGMENT_GROUPS / THREADS;
+        const u32 first = threadIdx.x / SEGMENT_GROUPS * EACH, part = threadIdx.x % SEGMENT_GROUPS;
+        if (segment < SEGMENTS && first / 8 * 8 < tokens.count) {
+            const auto block = [&](u32 group) {
+                return tokens.input.blocks + SEGMENT_GROUPS * segment + clamped(group, groups_in(segment));
+            };
+            const u8 *low = (const u8*)block(part / 2) + part % 2 * 16, *factors = (const u8*)&block(part)->scale;
+            const u8* high = COLS % 256 ? (const u8*)block(4 + part / 2) + part % 2 * 16 : low + 4 * sizeof(Block);
+            const auto starts = *(const Words<4 * EACH>*)&shared.starts[first];
+            UNROLL
+            for (u32 i = 0; i < EACH; i++) {
+                StagedToken& to = shared.staged[segment % 2][first + i];
+                start_copy<16>(to.q + part, low + starts.words[i]);
+                start_copy<16>(to.q + part + 8, high + starts.words[i]);
+                start_copy<4 * BLOCK_FACTORS>(to.factors + part * BLOCK_FACTORS, factors + starts.words[i]);
+            }
+        }
+        end_copy_group();
+    }
+
+    template <class TileAt, class Before>
+    static INLINE void multiply(Shared& shared, TileAt tile_at, const Tokens& tokens, Before before_input) {
+        const Tile tile = tile_at(warp());
+        before_input();
+        // Tokens that are not there repeat the last; their results are dropped.
+        if (threadIdx.x < TOKENS)
+            shared.starts[threadIdx.x] = tokens.start(min(threadIdx.x, tokens.count - 1)) / 32 * sizeof(Block);
+        __syncthreads();
+        stage(shared, tokens, 0);
+        float sums[TOKENS / 8][4] = {};
+        NO_UNROLL
+        for (u32 segment = 0; segment < SEGMENTS; segment++) {
+            await_copy_groups<0>();
+            __syncthreads();
+            stage(shared, tokens, segment + 1);
+            if (!tile.weights) continue;
+            with_type(tile.type, [&](auto type) {
+                const DecodedSegment<decltype(type)> decoded(tile.weights, segment);
+                u32 n = 0;
+                UNROLL
+                do decoded.add_times(sums[n], shared.staged[segment % 2] + 8 * n);
+                while (++n < TOKENS / 8 && 8 * n < tokens.count);
+            });
+        }
+        __syncthreads();
+        UNROLL
+        for (int i = 0; i < TOKENS / 4; i++) {
+            float2* row = (float2*)shared.sums[i / 2 * 8 + lane() % 4 * 2 + i % 2];
+            row[8 * warp() + lane() / 4] = {sums[i / 2][i % 2], sums[i / 2][2 + i % 2]};
+        }
+        __syncthreads();
+    }
+};
+#endif
