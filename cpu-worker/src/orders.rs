@@ -11,6 +11,9 @@ use terrace_simd::{ExpertJob, Input, Kernels, Level, Pool, Threads};
 
 use crate::store::Store;
 
+/// A prompt's order can be long, so the worker shows its progress after this many experts.
+const JOBS_AT_ONCE: usize = 64;
+
 pub struct Orders {
     kernels: Kernels,
     /// Declared after `kernels`, so that the store is dropped only after the pool's threads have ended.
@@ -42,7 +45,7 @@ impl Help for Orders {
         let store = &*self.store;
         self.kernels.pool().pin_caller();
         store.note_an_order();
-        let used = store.model.spec().experts_used;
+        let used = order.experts_used;
         let layout = &store.model.banks()[order.bank].layout;
         let input = Input { blocks: bytemuck::cast_slice(order.blocks), floats: order.floats };
         let pairs = |job: &Job| &order.pairs[job.first as usize..][..job.count as usize];
@@ -64,7 +67,10 @@ impl Help for Orders {
             self.expected.iter().take_while(|&expected| expected != offset).count()
         });
         let in_ram: Vec<_> = in_ram.into_iter().map(|(_, job)| job).collect();
-        self.kernels.experts(layout, &in_ram, input, used, order.rows);
+        for jobs in in_ram.chunks(JOBS_AT_ONCE) {
+            self.kernels.experts(layout, jobs, input, used, order.rows);
+            order.progress.fetch_add(1, Ordering::Relaxed);
+        }
 
         for jobs in in_file.chunks(self.scratch.len() / layout.bytes) {
             // SAFETY: the memory is private, and this is its only slice.

@@ -38,6 +38,7 @@ fn fill(store: &Arc<Store>, bank: usize, x: &[f32], place_of: impl Fn(u32) -> Pl
     let order = Order {
         bank,
         tokens: 2,
+        experts_used: 4,
         jobs,
         pairs,
         blocks: bytemuck::cast_slice(&blocks),
@@ -148,6 +149,9 @@ fn a_forecast_is_heard_once_unless_its_order_has_come() {
         experts_used: 1,
         window_tokens: 1,
         cpu_tokens: 1,
+        small_tokens: 1,
+        cpu_pairs: 0,
+        float_inputs: 1,
         ..bytemuck::Zeroable::zeroed()
     };
     let bulk = MemoryFile::new("bulk").unwrap();

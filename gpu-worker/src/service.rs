@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, mpsc};
 use anyhow::{Context, Result, ensure};
 use terrace_board::{Board, Memory, Order};
 use terrace_cuda_device::Cuda;
-use terrace_device::{Buffer, Device, GRAPH_BYTES, PeerRunner, Setup, Sizes};
+use terrace_device::{Buffer, Device, GRAPH_BYTES, PeerRunner, Setup, Sizes, StagingArea};
 use terrace_format::KvType;
 use terrace_host_device::Host;
 use terrace_ids::{Helper, WorkerId};
@@ -86,7 +86,10 @@ impl Service for GpuWorker {
         let program =
             matches!(worker, WorkerId::Stage(_)).then(|| Arc::new(model.spec().program.stage(layers)));
         let (trunk_bytes, scratch_bytes) = match &program {
-            Some(program) => (program.trunk_bytes(), device.stage_scratch_bytes(&setup, program)),
+            Some(program) => {
+                let staging_bytes = StagingArea::own(program, &setup.sizes.geometry).bytes();
+                (program.trunk_bytes(), device.stage_scratch_bytes(&setup, program) + staging_bytes)
+            }
             None => (0, device.peer_scratch_bytes(&setup, model.banks())),
         };
         let mut loaded =
@@ -123,7 +126,6 @@ impl Service for GpuWorker {
             Arc::clone(&store),
             &request,
         )?;
-        let mut pull_bytes_per_second = 0.0;
         if let Role::Stage(stage) = role {
             stage.prepare(&*device, Arc::clone(&store), slots.memory(), request.caches_end)?;
             self.parking =
@@ -131,11 +133,11 @@ impl Service for GpuWorker {
         }
         if !request.register_later {
             store.await_registered(store.bytes());
-            if let Role::Stage(stage) = role {
-                pull_bytes_per_second = stage.pull_rate()?;
-            }
         }
-        Ok(Reserved { signal: self.slots.insert(slots).signal().into(), pull_bytes_per_second })
+        if let Role::Stage(stage) = role {
+            stage.measure_link()?;
+        }
+        Ok(Reserved { signal: self.slots.insert(slots).signal().into() })
     }
 
     fn run(&mut self, events: Events) -> Result<Box<dyn FnMut(command::Kind) + Send>> {

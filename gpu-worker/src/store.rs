@@ -79,9 +79,9 @@ impl Store {
         self.await_registered(0)
     }
 
-    /// The first registered chunk, if any. The device sees one chunk as contiguous memory.
+    /// Waits for the first chunk, and returns it if it could be registered. The device sees one chunk as contiguous memory.
     pub fn first_registration(&self) -> Option<Buffer> {
-        self.registered().chunks(CHUNK_BYTES).next()
+        self.await_registered(1).chunks(CHUNK_BYTES).next()
     }
 
     /// Waits until `bytes` are registered or no more will be, and returns the part that is.

@@ -26,10 +26,9 @@ pub enum Event<'a> {
         stage: usize,
         parked: Parked,
     },
-    /// The worker takes commands. The rate is its `Reserved::pull_bytes_per_second`.
+    /// The worker takes commands.
     Ready {
         worker: WorkerId,
-        pull_bytes_per_second: f64,
     },
     /// The worker is dead, hung or about to be killed. It may still touch shared memory.
     Lost(WorkerId),

@@ -197,14 +197,14 @@ impl Stage {
             )?;
             pass.sources.push((expert, place));
         }
-        let is_large = pass.rows.len() > self.geometry.cpu_tokens;
+        let pull_share = pass.window.pull_share.unwrap_or(0.3);
         for (expert, count) in self.routed(pass).collect::<Vec<_>>() {
             let place = self.place(expert, board);
-            let pulls = matches!(place, Place::Ram(_)) && (expert % 4) as f32 / 4.0 < pass.window.pull_share;
+            let pulls = matches!(place, Place::Ram(_)) && (expert % 4) as f32 / 4.0 < pull_share;
             let (helper, counter) = match place {
                 Place::Slot(_) => (None, &mut pass.report.hits),
                 Place::Peer(_) => (Some(Helper::Peer), &mut pass.report.peer_hits),
-                _ => ((!is_large && !pulls).then_some(Helper::Cpu), &mut pass.report.misses),
+                _ => ((!pulls).then_some(Helper::Cpu), &mut pass.report.misses),
             };
             *counter += count;
             pass.finished.used_experts.push(expert);

@@ -31,6 +31,12 @@ impl Cuda {
         Nvrtc::for_card(card.capability)?;
         Ok(Self { card, kernel_dir: cache_dir.join("kernels") })
     }
+
+    /// Chooses kernels and grids as for a card of this size, so that small test cases reach those for large work.
+    pub fn with_multiprocessors(mut self, count: usize) -> Self {
+        self.card.multiprocessors = count;
+        self
+    }
 }
 
 impl Device for Cuda {

@@ -44,7 +44,6 @@ pub fn peer_scratch_bytes(banks: &[Bank], geometry: &Geometry) -> usize {
 
 pub struct CudaPeer {
     card: Card,
-    experts_used: usize,
     kernels: Kernels,
     stream: Stream,
     scratch: Scratch,
@@ -61,22 +60,14 @@ impl CudaPeer {
         let launches = banks.iter().flat_map(|bank| scratch.launches(bank, Form::Gemv, 1, Ptr::NULL, card));
         let units = launches.chain([copy_ranges(Default::default())]).map(|launch| launch.unit).collect();
         let kernels = Kernels::load(card, &units, kernel_dir)?;
-        Ok(Self {
-            card,
-            experts_used: geometry.experts_used,
-            kernels,
-            stream: Stream::new(card)?,
-            scratch,
-            bounds,
-            items,
-        })
+        Ok(Self { card, kernels, stream: Stream::new(card)?, scratch, bounds, items })
     }
 }
 
 impl PeerRunner for CudaPeer {
     unsafe fn run(&mut self, bank: &Bank, slots: Buffer, order: Order<'_>) -> Result<u64> {
         let began_ns = now_ns();
-        let form = Form::of_experts(&bank.layout, order.tokens, self.experts_used, bank.experts);
+        let form = Form::of_experts(&bank.layout, order.tokens, order.experts_used, bank.experts);
         let mut items = Vec::new();
         for job in order.jobs {
             let Place::Peer(offset) = Place::from_word(job.place) else {

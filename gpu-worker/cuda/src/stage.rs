@@ -2,11 +2,10 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
-use terrace_board::{Backoff, MailboxAddresses, now_ns};
+use terrace_board::MailboxAddresses;
 use terrace_cuda::args::{self, Range, SMALL_WINDOW_TOKENS, WindowDescriptor};
 use terrace_cuda::{Addresses, Arena, Card, Graph, Kernels, LoweredStage, Ptr, WindowShape, copy_ranges};
 use terrace_device::{
@@ -19,8 +18,6 @@ use terrace_program::{PassKind, StageProgram};
 
 use crate::issue::Issuer;
 
-/// While it waits for a window, the host asks the driver about faults this often.
-const FAULT_CHECK_NS: u64 = 5_000_000;
 /// The link's rate is measured on this much.
 const PULL_PROBE_BYTES: usize = 16 << 20;
 
@@ -62,8 +59,6 @@ pub struct CudaStage {
     at: Addresses,
     issuer: Issuer,
     graphs: HashMap<GraphKey, Graph>,
-    /// The passes so far. The count is each one's stamp.
-    passes: u64,
 }
 
 impl CudaStage {
@@ -74,7 +69,7 @@ impl CudaStage {
         setup: &Setup,
         weights: &[Buffer],
     ) -> Result<Self> {
-        let (issuer, program, sizes) = (Issuer::new(card, kernels)?, &lowered.program, &setup.sizes);
+        let (program, sizes) = (&lowered.program, &setup.sizes);
         let page_tables = Arena::on_card(card, |arena| {
             let mut tables = vec![Ptr::NULL; program.tables.caches.len()];
             program.caches().into_iter().for_each(|id| tables[id.0] = arena.take(sizes.cache(program, id).0));
@@ -97,10 +92,9 @@ impl CudaStage {
             sized: HashMap::from([(sizes.own_tokens(), own)]),
             own_scratch: at.card.scratch,
             lowered,
+            issuer: Issuer::new(card, kernels, setup, &at)?,
             at,
-            issuer,
             graphs: HashMap::new(),
-            passes: 0,
         })
     }
 
@@ -133,7 +127,7 @@ impl CudaStage {
         };
         lowered.lower(key.kind, &key.shape, &self.at, self.multiprocessors, |command| {
             // SAFETY: by the caller's promise.
-            unsafe { issuer.issue(command, setup, key.parity, key.first_exchange, staged.as_deref_mut()) }
+            unsafe { issuer.issue(command, key.parity, key.first_exchange, staged.as_deref_mut()) }
         })
     }
 
@@ -150,14 +144,18 @@ impl CudaStage {
         let descriptor = WindowDescriptor {
             changes: pass.table.len() as u32,
             id: pass.window,
-            stamp: self.passes,
+            stamp: self.issuer.passes,
             slots: pass.experts.slots.address(),
-            staging: pass.experts.staging.address(),
+            staging: pass.staging.memory.address(),
             store: pass.experts.store.address(),
             pullable_bytes: pass.experts.store.bytes() as u64,
             copy_patience_ns: COPY_PATIENCE.as_nanos() as u64,
-            pull_share: pass.pulls.share,
-            hit_time: pass.pulls.hit_time,
+            hit_cost: pass.costs.hit,
+            link_cost: pass.costs.link,
+            cpu_cost: pass.costs.cpu,
+            cpu_token_cost: pass.costs.cpu_token,
+            prefetches: pass.prefetches as u32,
+            staged_bytes: pass.staging.area.expert_bytes as u32,
             wait_for_copies: pass.wait_for_copies.into(),
             first_exchange: pass.first_exchange as u32,
             mailboxes,
@@ -176,26 +174,6 @@ impl CudaStage {
         }
     }
 
-    /// Polls the word that the pass's last kernel writes, which is sooner than the driver would tell.
-    fn await_finished(&mut self) -> Result<()> {
-        // SAFETY: the word is aligned, pinned for good, and only ever stored whole.
-        let finished = unsafe { AtomicU64::from_ptr(self.at.pinned.finished.0 as *mut u64) };
-        // Pairs with the fence in `end_window`.
-        let has_finished = || finished.load(Ordering::Acquire) == self.passes;
-        let (mut backoff, mut checked_ns) = (Backoff::new(self.setup.shares_hardware), now_ns());
-        while !has_finished() {
-            backoff.pause();
-            if now_ns() - checked_ns > FAULT_CHECK_NS {
-                ensure!(
-                    !self.issuer.stream.is_idle()? || has_finished(),
-                    "the card went idle without finishing"
-                );
-                checked_ns = now_ns();
-            }
-        }
-        Ok(())
-    }
-
     /// What the pass that has just finished left in pinned memory.
     fn outcome(&self, outputs: usize) -> Outcome<'_> {
         let pinned = &self.at.pinned;
@@ -205,8 +183,10 @@ impl CudaStage {
                 hits,
                 peer_hits,
                 misses,
+                cpu_pairs,
                 cpu_experts,
                 pulled_experts,
+                prefetched_experts,
                 file_reads,
                 helper_wait_ns,
                 copy_wait_ns,
@@ -224,8 +204,10 @@ impl CudaStage {
                     hits,
                     peer_hits,
                     misses,
+                    cpu_pairs,
                     cpu_experts,
                     pulled_experts,
+                    prefetched_experts,
                     file_reads,
                     helper_wait_ns,
                     copy_wait_ns,
@@ -257,7 +239,7 @@ impl StageRunner for CudaStage {
         for &(kind, ref steps) in &program.passes {
             let earlier_exchanges = if kind.is_main() { 0 } else { main_exchanges };
             let proposes = !kind.is_main() && !banks_of(steps).is_empty();
-            for tokens in 1..=SMALL_WINDOW_TOKENS.min(geometry.window_tokens).min(geometry.cpu_tokens) {
+            for tokens in 1..=SMALL_WINDOW_TOKENS.min(geometry.small_tokens) {
                 let depths = if proposes && tokens <= DEEP_GRAPH_TOKENS {
                     geometry.exchanges - geometry.banks + 1
                 } else {
@@ -283,10 +265,10 @@ impl StageRunner for CudaStage {
     unsafe fn run(
         &mut self,
         pass: &Pass<'_>,
-        mut staged: Option<&mut StagedExperts<'_>>,
+        staged: Option<&mut StagedExperts<'_>>,
         meanwhile: &mut dyn FnMut(),
     ) -> Result<Outcome<'_>> {
-        self.passes += 1;
+        self.issuer.passes += 1;
         let key = self.graph_key(pass.kind, pass.batch.tokens(), pass.window, pass.first_exchange);
         let (sequences, outputs) = (pass.batch.sequences.len(), pass.batch.outputs.len());
         // SAFETY: by the caller's promise, and the last `run` waited for the card.
@@ -299,13 +281,10 @@ impl StageRunner for CudaStage {
                 meanwhile();
                 let shape = WindowShape { sequences, outputs, stages_experts: staged.is_some(), ..key.shape };
                 self.write(pass, &shape);
-                if let Some(staged) = &mut staged {
-                    self.issuer.fetch_ahead(staged)?;
-                }
                 self.issue(GraphKey { shape, ..key }, pass.scratch, staged)?;
             }
+            self.issuer.finish(&pass.staging, &self.lowered.program.tables.banks)?;
         }
-        self.await_finished()?;
         Ok(self.outcome(outputs))
     }
 

@@ -76,6 +76,8 @@ pub trait StageRunner: Send {
     /// Takes the places of the pages and states, once, before the first pass. A card then captures its graphs.
     fn prepare(&mut self, caches: &PageTables) -> Result<()>;
 
+    /// `staged` is set above `Geometry::small_tokens`.
+    ///
     /// Returns when the device is through with the pass, aborted or not. It calls `meanwhile` once: as soon as the
     /// device is at work, or first of all if the pass will keep this thread busy.
     ///

@@ -3,10 +3,12 @@
 //! This is the policy of every device. `host` runs this code. A card runs it as the kernel `dispatch`, which the tests
 //! hold to the same orders and forecasts.
 
+use std::cmp::Reverse;
+
 use terrace_board::{FORECAST_EXPERTS, Job};
 use terrace_ids::{Helper, Place, TableEntry};
 
-use crate::Counters;
+use crate::{Costs, Counters, Staged};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Owner {
@@ -15,7 +17,7 @@ pub enum Owner {
     Hit,
     /// The stage, from the store.
     Pulled,
-    /// The stage, from a staging buffer, once the load of this number is there.
+    /// The stage, from a staging buffer, once the load of this number is there. A prefetch is there already, as load 0.
     Staged(u32),
     Helper(Helper),
 }
@@ -37,32 +39,26 @@ pub struct WorkList {
     pub pairs: Vec<u32>,
 }
 
-/// What decides how many of a bank's misses in RAM the stage *pulls*, or reads in place itself.
-#[derive(Clone, Copy, Debug)]
-pub struct PullRates {
-    /// The link's part of its and the cpu-worker's speed.
-    pub share: f32,
-    /// The stage's time for an expert in its slots, over the cpu-worker's for a miss.
-    pub hit_time: f32,
+/// What becomes of the misses that a forecast names.
+pub struct ExpectedMisses {
+    /// The places that the cpu-worker hears of.
+    pub announced: Vec<u32>,
+    /// The experts that the stage copies, with their offsets in the store.
+    pub prefetched: Vec<(usize, u64)>,
 }
 
-impl PullRates {
-    /// The count that lets the stage and the cpu-worker finish soonest. Only the misses that the cpu-worker would not
-    /// have done by the end of the stage's hits are shared out.
-    fn count(self, misses: usize, hits: usize) -> usize {
-        let late = (misses as f32 - hits as f32 * self.hit_time).max(0.0);
-        let fewer = (late * self.share).floor();
-        let one_more_is_sooner = (fewer + 1.0) * (1.0 - self.share) < (late - fewer) * self.share;
-        fewer as usize + usize::from(one_more_is_sooner)
+impl ExpectedMisses {
+    /// Given a bank's table, and which of its experts the forecast names. The highest `prefetches` are copied.
+    pub fn new(table: &[TableEntry], is_named: impl Fn(usize) -> bool, prefetches: usize) -> Self {
+        let miss = |(expert, entry): (usize, &TableEntry)| match Place::from_word(entry.now) {
+            Place::Ram(offset) if is_named(expert) && entry.round == 0 => Some((expert, offset)),
+            _ => None,
+        };
+        let mut misses = Vec::from_iter(table.iter().enumerate().filter_map(miss));
+        let prefetched = misses.drain(misses.len().saturating_sub(prefetches)..).rev().collect();
+        let announced = misses.iter().take(FORECAST_EXPERTS).map(|&(expert, _)| table[expert].now).collect();
+        Self { announced, prefetched }
     }
-}
-
-/// The places to announce to the cpu-worker, given a bank's table and which of its experts the forecast names.
-pub fn expected_misses(table: &[TableEntry], is_named: impl Fn(usize) -> bool) -> Vec<u32> {
-    let is_miss =
-        |entry: &TableEntry| matches!(Place::from_word(entry.now), Place::Ram(_)) && entry.round == 0;
-    let misses = table.iter().enumerate().filter(|&(expert, entry)| is_named(expert) && is_miss(entry));
-    misses.map(|(_, entry)| entry.now).take(FORECAST_EXPERTS).collect()
 }
 
 /// One bank's division of work. Its buffers serve the next bank too.
@@ -80,36 +76,40 @@ pub struct Dispatch {
 
 impl Dispatch {
     /// Counts each expert's tokens into `uses`, and gives it to whoever has it. `picks` has the expert of each pair.
-    /// `locate` is called once for each picked expert, and gives its place and its load.
+    /// `locate` is called once for each picked expert, and gives its place, and where it is staged if it is.
     pub fn locate(
         &mut self,
         picks: impl Iterator<Item = u32>,
         uses: &mut [u32],
-        mut locate: impl FnMut(usize) -> (u32, u32),
+        mut locate: impl FnMut(usize) -> (u32, Staged),
     ) {
         uses.fill(0);
         picks.for_each(|expert| uses[expert as usize] += 1);
         self.owners.resize(uses.len(), Owner::default());
         self.picked.clear();
         for (expert, &count) in uses.iter().enumerate().filter(|(_, count)| **count > 0) {
-            let (place, load) = locate(expert);
-            self.picked.push(Job { expert: expert as u32, place, first: 0, count });
-            self.owners[expert] = match Place::from_word(place) {
-                Place::Slot(_) if load > 0 => Owner::Staged(load),
-                Place::Slot(_) => Owner::Hit,
-                Place::Peer(_) => Owner::Helper(Helper::Peer),
-                Place::Ram(_) | Place::File => Owner::Helper(Helper::Cpu),
+            let (place, staged) = locate(expert);
+            let (owner, place) = match Place::from_word(place) {
+                Place::Slot(_) => (Owner::Hit, place),
+                Place::Peer(_) => (Owner::Helper(Helper::Peer), place),
+                _ if staged.place != 0 => (Owner::Staged(staged.load), staged.place),
+                Place::Ram(_) | Place::File => (Owner::Helper(Helper::Cpu), place),
             };
+            self.picked.push(Job { expert: expert as u32, place, first: 0, count });
+            self.owners[expert] = owner;
         }
     }
 
-    /// Takes a share of the misses back from the cpu-worker, among those at an offset in the store that `can_pull`.
-    /// The cpu-worker warms a forecast from its lowest expert up, so the highest are pulled.
-    pub fn choose_pulls(&mut self, rates: PullRates, can_pull: impl Fn(u64) -> bool) {
+    /// In a small window, the stage takes some misses back from the cpu-worker and *pulls* them, or reads them in place:
+    /// the busiest of those at an offset in the store that `can_pull`. The cpu-worker warms a forecast from its lowest
+    /// expert up, so among equals the highest go first.
+    pub fn choose_pulls(&mut self, costs: Costs, can_pull: impl Fn(u64) -> bool) {
         let is_pullable =
             |job: &&Job| matches!(Place::from_word(job.place), Place::Ram(offset) if can_pull(offset));
-        let pulls = rates.count(self.picked.iter().filter(is_pullable).count(), self.in_slots());
-        for job in self.picked.iter().rev().filter(is_pullable).take(pulls) {
+        let mut misses = Vec::from_iter(self.picked.iter().rev().filter(is_pullable));
+        misses.sort_by_key(|job| Reverse(job.count));
+        let pulls = costs.for_the_link(&Vec::from_iter(misses.iter().map(|job| job.count)), self.in_slots());
+        for job in &misses[..pulls] {
             self.owners[job.expert as usize] = Owner::Pulled;
         }
     }
@@ -154,7 +154,11 @@ impl Dispatch {
                 _ => counters.misses += job.count,
             }
             counters.pulled_experts += u32::from(owner == Owner::Pulled);
-            counters.cpu_experts += u32::from(owner == Owner::Helper(Helper::Cpu));
+            counters.prefetched_experts += u32::from(owner == Owner::Staged(0));
+            if owner == Owner::Helper(Helper::Cpu) {
+                counters.cpu_experts += 1;
+                counters.cpu_pairs += job.count;
+            }
             counters.file_reads += u32::from(Place::from_word(job.place) == Place::File);
         }
     }
@@ -171,10 +175,10 @@ mod tests {
         let picks = [5, 0, 2, 1, 3, 0, 4, 2, 6, 1].into_iter();
         let (mut dispatch, mut uses, mut counters) = (Dispatch::default(), [9; 8], Counters::default());
         dispatch.locate(picks.clone(), &mut uses, |expert| match places.get(expert) {
-            Some(place) => (place.word(), 0),
-            None => (Place::Slot(0).word(), 3),
+            Some(place) => (place.word(), Staged::default()),
+            None => (Place::File.word(), Staged { place: Place::Slot(0).word(), load: 3 }),
         });
-        dispatch.choose_pulls(PullRates { share: 0.5, hit_time: 0.0 }, |offset| offset <= 1024);
+        dispatch.choose_pulls(Costs::of_share(0.5), |offset| offset <= 1024);
         dispatch.list(picks);
         dispatch.count_into(&mut counters);
 
@@ -191,19 +195,5 @@ mod tests {
         );
         assert_eq!((counters.hits, counters.peer_hits, counters.misses), (2, 1, 7));
         assert_eq!((counters.cpu_experts, counters.pulled_experts, counters.file_reads), (3, 1, 1));
-    }
-
-    #[test]
-    fn the_link_and_the_cpu_finish_as_soon_as_they_can() {
-        for (misses, share) in (0..40).flat_map(|misses| [0.1, 0.25, 0.5, 0.8].map(|share| (misses, share))) {
-            for (hits, hit_time) in [(0, 0.3), (7, 0.0), (7, 0.1), (25, 0.13)] {
-                // In units of the cpu-worker's time for a miss.
-                let stage = |pulls: usize| hits as f32 * hit_time + pulls as f32 * (1.0 - share) / share;
-                let time = |pulls: usize| stage(pulls).max((misses - pulls) as f32);
-                let chosen = time(PullRates { share, hit_time }.count(misses, hits));
-                assert!((0..=misses).all(|other| chosen <= time(other) * 1.0001), "{misses} at {share}");
-            }
-        }
-        assert_eq!([0.0, 1.0].map(|share| PullRates { share, hit_time: 0.0 }.count(7, 3)), [0, 7]);
     }
 }

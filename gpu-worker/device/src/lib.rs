@@ -3,18 +3,25 @@
 
 mod buffer;
 mod caches;
+mod costs;
 mod device;
 mod dispatch;
 mod pass;
+mod rates;
 mod setup;
 mod staging;
 mod tower;
 
 pub use buffer::{Buffer, Transfer};
 pub use caches::{PageTables, cache_layout, page_tables};
+pub use costs::{Costs, CpuTime};
 pub use device::{Device, DeviceInfo, PeerRunner, Queue, StageRunner};
-pub use dispatch::{Dispatch, Owner, PullRates, WorkList, expected_misses};
+pub use dispatch::{Dispatch, ExpectedMisses, Owner, WorkList};
 pub use pass::{COPY_PATIENCE, Counters, ExpertMemory, Outcome, Pass, Scratch};
+pub use rates::Rates;
 pub use setup::{GRAPH_BYTES, Setup, Sizes};
-pub use staging::{ExpertSource, Fetch, STAGING_BUFFERS, StagedExperts, StagingArea};
+pub use staging::{
+    CpuHelp, ExpertSource, Fetch, Load, STAGING_BUFFERS, Staged, StagedExperts, Staging, StagingArea,
+    cpu_pairs,
+};
 pub use tower::{Encoding, TowerRunner};

@@ -5,7 +5,7 @@ use std::time::Duration;
 use terrace_ids::TableEntry;
 use terrace_program::{Batch, PassKind};
 
-use crate::{Buffer, PullRates};
+use crate::{Buffer, Costs, Staging};
 
 /// How long a bank's dispatch waits for copies before it makes their experts misses.
 pub const COPY_PATIENCE: Duration = Duration::from_secs(1);
@@ -14,7 +14,6 @@ pub const COPY_PATIENCE: Duration = Duration::from_secs(1);
 #[derive(Clone, Copy, Debug, Default)]
 pub struct ExpertMemory {
     pub slots: Buffer,
-    pub staging: Buffer,
     /// As much of the store as is registered. Only blobs inside it may be pulled.
     pub store: Buffer,
 }
@@ -39,7 +38,10 @@ pub struct Pass<'a> {
     pub experts: ExpertMemory,
     /// Set above `Sizes::own_tokens`, and the same for all passes of a window that run all its tokens.
     pub scratch: Option<Scratch>,
-    pub pulls: PullRates,
+    pub staging: Staging<'a>,
+    /// For a small window: what decides its pulls, and the most experts that each forecast prefetches.
+    pub costs: Costs,
+    pub prefetches: usize,
     /// A picked expert whose copy is under way is waited for, instead of being a miss.
     pub wait_for_copies: bool,
 }
@@ -63,9 +65,13 @@ pub struct Counters {
     pub hits: u32,
     pub peer_hits: u32,
     pub misses: u32,
-    /// Distinct experts: sent to the cpu-worker, read in place by the stage, and sent to it with `Place::File`.
+    /// Of the misses, those that went to the cpu-worker.
+    pub cpu_pairs: u32,
+    /// Distinct experts: sent to the cpu-worker, read in place by the stage, prefetched in time, and sent to the
+    /// cpu-worker with `Place::File`.
     pub cpu_experts: u32,
     pub pulled_experts: u32,
+    pub prefetched_experts: u32,
     pub file_reads: u32,
     /// By helper.
     pub helper_wait_ns: [u64; 2],

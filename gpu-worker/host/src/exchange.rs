@@ -5,7 +5,8 @@ use std::sync::atomic::Ordering;
 use anyhow::{Result, bail};
 use terrace_board::{Backoff, Job, Mailbox, Posting, now_ns};
 use terrace_device::{
-    Buffer, COPY_PATIENCE, Counters, Dispatch, Fetch, Owner, Pass, Setup, StagedExperts, expected_misses,
+    Buffer, COPY_PATIENCE, Counters, Dispatch, ExpectedMisses, Fetch, Owner, Pass, Setup, Staged,
+    StagedExperts, Transfer,
 };
 use terrace_ids::{Helper, Place, TableEntry, WorkerId};
 use terrace_program::Bank;
@@ -28,10 +29,14 @@ pub struct Routing {
 /// One pass's exchanges.
 pub struct Exchanges<'a> {
     setup: &'a Setup,
+    /// The model's.
+    banks: &'a [Bank],
     pass: &'a Pass<'a>,
     routing: &'a mut Routing,
     /// The number in the window of the current exchange.
     number: usize,
+    /// By expert: where those of the current bank are staged. Empty if none is.
+    staged: Vec<Staged>,
     pub counters: Counters,
 }
 
@@ -51,14 +56,46 @@ pub unsafe fn expert_job<'a>(
     Ok(ExpertJob { blob, pairs: &pairs[job.first as usize..][..job.count as usize] })
 }
 
+/// Carries out a pass's copies into the staging buffers.
+fn copy(kernels: &mut Kernels, transfers: &[Transfer]) -> Result<()> {
+    let parts: Vec<_> = transfers.iter().flat_map(|transfer| transfer.chunks(FETCH_PART_BYTES)).collect();
+    // SAFETY: the parts are apart, what was there before is computed, and nobody writes the pass's places.
+    kernels.pool().for_each(parts.len(), |part| unsafe { queue::copy(parts[part]) });
+    Ok(())
+}
+
+/// Of an order's rows for each token, one for each pair.
+fn gathered<T: Copy>(rows: &[T], order: &Posting<'_>) -> Vec<T> {
+    let width = rows.len() / order.tokens;
+    order
+        .pairs
+        .iter()
+        .flat_map(|&pair| &rows[pair as usize / order.experts_used * width..][..width])
+        .copied()
+        .collect()
+}
+
 impl<'a> Exchanges<'a> {
     /// # Safety
     /// While the result lives, the promises made to `StageRunner::run` hold for this pass.
-    pub unsafe fn new(setup: &'a Setup, pass: &'a Pass<'a>, routing: &'a mut Routing) -> Self {
+    pub unsafe fn new(
+        setup: &'a Setup,
+        banks: &'a [Bank],
+        pass: &'a Pass<'a>,
+        routing: &'a mut Routing,
+    ) -> Self {
         for &(expert, entry) in pass.table {
             routing.table[expert as usize] = entry;
         }
-        Self { setup, pass, routing, number: pass.first_exchange, counters: Counters::default() }
+        Self {
+            setup,
+            banks,
+            pass,
+            routing,
+            number: pass.first_exchange,
+            staged: Vec::new(),
+            counters: Counters::default(),
+        }
     }
 
     fn mailbox(&self, helper: Helper) -> Mailbox<'a> {
@@ -70,42 +107,40 @@ impl<'a> Exchanges<'a> {
         self.mailbox(Helper::Cpu).doorbell().is_aborted(self.pass.window)
     }
 
-    /// Copies staged experts into every buffer that is free.
-    pub fn fetch_ahead(&self, kernels: &mut Kernels, staged: &mut StagedExperts<'_>) -> Result<()> {
-        staged.fetch_ahead(|Fetch { transfers, blobs: _sources, .. }| {
-            let parts: Vec<_> =
-                transfers.iter().flat_map(|transfer| transfer.chunks(FETCH_PART_BYTES)).collect();
-            // SAFETY: the parts are apart, the buffer's last load is computed, and nobody writes the pass's places.
-            kernels.pool().for_each(parts.len(), |part| unsafe { queue::copy(parts[part]) });
-            Ok(())
-        })
-    }
-
     pub fn experts(
         &mut self,
         kernels: &mut Kernels,
         step: &Experts,
         operands: &Operands<'_>,
-        staged: Option<&mut StagedExperts<'_>>,
+        mut staged: Option<&mut StagedExperts<'_>>,
     ) -> Result<()> {
-        self.dispatch(step.bank, operands.picks_mut(step.picks, step.used));
+        let picks = operands.picks_mut(step.picks, step.used);
+        if let Some(staged) = &mut staged
+            && staged.begin(step.bank)
+        {
+            staged.fetch_likely(|Fetch { transfers, .. }| copy(kernels, &transfers))?;
+            let mut uses = vec![0; step.bank.experts];
+            picks.iter().for_each(|pick| uses[pick.expert as usize] += 1);
+            self.staged = staged.share_out(&uses);
+        }
+        self.dispatch(step.bank, picks, staged.is_some());
         self.setup.board.vitals(self.setup.worker).progress.fetch_add(1, Ordering::Relaxed);
         if self.is_aborted() {
             return Ok(());
         }
-        self.post_orders(step, operands);
+        self.post_orders(step, operands, staged.is_some());
         if let Some(forecast) = step.forecast {
-            self.post_forecast(forecast, step, operands);
+            self.forecast(kernels, forecast, step, operands)?;
         }
 
         let (memory, rows) = (self.pass.experts, operands.floats_mut(step.out));
-        let mut compute = |kernels: &mut Kernels, load: Option<u32>| {
+        let mut compute = |kernels: &mut Kernels, load: u32| {
             let Dispatch { lists: [.., own], owners, .. } = &self.routing.dispatch;
             let due = own.jobs.iter().filter_map(|job| {
                 let memory = match (owners[job.expert as usize], load) {
-                    (Owner::Hit, None) => memory.slots,
-                    (Owner::Pulled, None) => memory.store,
-                    (Owner::Staged(number), Some(load)) if number == load => memory.staging,
+                    (Owner::Hit, 0) => memory.slots,
+                    (Owner::Pulled, 0) => memory.store,
+                    (Owner::Staged(number), _) if number == load => self.pass.staging.memory,
                     _ => return None,
                 };
                 // SAFETY: by the promise made to `new`.
@@ -116,23 +151,21 @@ impl<'a> Exchanges<'a> {
             anyhow::Ok(())
         };
         let began_ns = now_ns();
-        compute(kernels, None)?;
+        compute(kernels, 0)?;
         if let hits @ 1.. = self.routing.dispatch.hits_to_time() {
             self.counters.timed_hits += hits;
             self.counters.timed_hits_ns += now_ns() - began_ns;
         }
-        if let Some(staged) = staged {
-            while !self.is_aborted()
-                && let Some((load, _)) = staged.next_load(step.bank.index)
-            {
-                compute(kernels, Some(load))?;
-                self.fetch_ahead(kernels, staged)?;
-            }
+        while let Some(staged) = staged.as_mut().filter(|_| !self.is_aborted()) {
+            staged.fetch_routed(|Fetch { transfers, blobs: _sources, .. }| copy(kernels, &transfers))?;
+            let Some(load) = staged.next_load() else { break };
+            compute(kernels, load.number)?;
         }
         Ok(())
     }
 
-    fn dispatch(&mut self, bank: Bank, picks: &mut [Pick]) {
+    fn dispatch(&mut self, bank: Bank, picks: &mut [Pick], is_large: bool) {
+        let staged = std::mem::take(&mut self.staged);
         let mut landings = Landings {
             setup: self.setup,
             pass: self.pass,
@@ -144,57 +177,81 @@ impl<'a> Exchanges<'a> {
         let (experts, table) = (picks.iter().map(|pick| pick.expert), &table[bank.expert_numbers()]);
         dispatch.locate(experts.clone(), &mut uses[bank.expert_numbers()], |expert| {
             let entry = table[expert];
-            if entry.round > 0 && landings.has_landed(entry) {
-                (entry.next, 0)
-            } else {
-                (entry.now, entry.load)
-            }
+            let place = if entry.round > 0 && landings.has_landed(entry) { entry.next } else { entry.now };
+            (place, staged.get(expert).copied().unwrap_or_default())
         });
-        let registered_bytes = self.pass.experts.store.bytes() as u64;
-        dispatch
-            .choose_pulls(self.pass.pulls, |offset| offset + bank.layout.bytes as u64 <= registered_bytes);
+        if !is_large {
+            let registered_bytes = self.pass.experts.store.bytes() as u64;
+            dispatch.choose_pulls(self.pass.costs, |offset| {
+                offset + bank.layout.bytes as u64 <= registered_bytes
+            });
+        }
         dispatch.list(experts);
         dispatch.count_into(&mut self.counters);
         self.counters.copy_wait_ns += landings.waited_ns;
-        picks.iter_mut().for_each(|pick| pick.owner = dispatch.owners[pick.expert as usize].list() as u32);
+        for (owner, list) in dispatch.lists.iter().enumerate() {
+            let is_gathered = is_large && owner == Helper::Cpu as usize;
+            for (nth, &pair) in (0..).zip(&list.pairs) {
+                let pick = &mut picks[pair as usize];
+                (pick.owner, pick.row) = (owner as u32, if is_gathered { nth } else { pair });
+            }
+        }
     }
 
-    fn post_orders(&self, step: &Experts, operands: &Operands<'_>) {
+    fn post_orders(&self, step: &Experts, operands: &Operands<'_>, is_large: bool) {
         let (input, formats) = (operands.input(step.input), step.bank.layout.input_formats());
-        for (helper, list) in Helper::ALL
-            .into_iter()
-            .zip(&self.routing.dispatch.lists)
-            .filter(|(_, list)| !list.jobs.is_empty())
-        {
-            let posting = Posting {
+        let lists = Helper::ALL.into_iter().zip(&self.routing.dispatch.lists);
+        for (helper, list) in lists.filter(|(_, list)| !list.jobs.is_empty()) {
+            let whole = Posting {
                 bank: step.bank.index,
                 tokens: operands.rows(step.input),
+                experts_used: step.used,
                 jobs: &list.jobs,
                 pairs: &list.pairs,
                 blocks: if formats.blocks { bytemuck::cast_slice(input.blocks) } else { &[] },
                 floats: if formats.floats { input.floats } else { &[] },
+            };
+            let posting = if is_large && helper == Helper::Cpu {
+                Posting {
+                    tokens: list.pairs.len(),
+                    experts_used: 1,
+                    pairs: &Vec::from_iter(0..list.pairs.len() as u32),
+                    blocks: &gathered(whole.blocks, &whole),
+                    floats: &gathered(whole.floats, &whole),
+                    ..whole
+                }
+            } else {
+                whole
             };
             // SAFETY: we are its stage, and `combine` saw the last order served, or the pass would be over.
             unsafe { self.mailbox(helper).post(self.pass.window, self.number, &posting) };
         }
     }
 
-    fn post_forecast(
-        &self,
+    fn forecast(
+        &mut self,
+        kernels: &mut Kernels,
         Forecast { logits, scoring, bank }: Forecast,
         step: &Experts,
         operands: &Operands<'_>,
-    ) {
-        let next = Bank { index: bank, ..step.bank };
+    ) -> Result<()> {
+        let next = self.banks[bank];
         let (mut is_named, mut picks) = (vec![false; next.experts], vec![Pick::default(); step.used]);
         for logits in operands.floats(logits).chunks_exact(next.experts) {
             Ranking::new(scoring, operands).choose(logits, &mut picks);
             picks.iter().for_each(|pick| is_named[pick.expert as usize] = true);
         }
-        let places = expected_misses(&self.routing.table[next.expert_numbers()], |expert| is_named[expert]);
-        if !places.is_empty() {
-            self.mailbox(Helper::Cpu).post_forecast(self.pass.window, bank, &places);
+        let table = &self.routing.table[next.expert_numbers()];
+        let misses = ExpectedMisses::new(table, |expert| is_named[expert], self.pass.prefetches);
+        if !misses.announced.is_empty() {
+            self.mailbox(Helper::Cpu).post_forecast(self.pass.window, bank, &misses.announced);
         }
+        for (index, (expert, offset)) in misses.prefetched.into_iter().enumerate() {
+            copy(kernels, &self.pass.staging.prefetch(&next, index, offset)?)?;
+            self.staged.resize(next.experts, Staged::default());
+            self.staged[expert].place = self.pass.staging.prefetch_place(&next, index).word();
+        }
+        Ok(())
     }
 
     /// Does nothing if the window is aborted while it waits.
@@ -206,8 +263,7 @@ impl<'a> Exchanges<'a> {
         {
             let (backoff, began_ns) = (Backoff::new(self.setup.shares_hardware), now_ns());
             // SAFETY: we are its stage, and are through with the rows before the next order.
-            let served =
-                unsafe { self.mailbox(helper).wait_rows(self.number, operands.rows(step.out), backoff) };
+            let served = unsafe { self.mailbox(helper).wait_rows(self.number, backoff) };
             self.counters.helper_wait_ns[helper as usize] += now_ns() - began_ns;
             let Some(rows) = served else { return };
             helper_rows[helper as usize] = rows;

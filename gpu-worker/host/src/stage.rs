@@ -148,10 +148,8 @@ impl StageRunner for HostStage {
         best.argmax.clear();
         best.probabilities.clear();
         // SAFETY: the runner's own scratch memory is its alone, and the caller promises the rest.
-        let (scratch, mut exchanges) = unsafe { (&mut *scratch, Exchanges::new(setup, pass, routing)) };
-        if let Some(staged) = &mut staged {
-            exchanges.fetch_ahead(kernels, staged)?;
-        }
+        let (scratch, mut exchanges) =
+            unsafe { (&mut *scratch, Exchanges::new(setup, &program.tables.banks, pass, routing)) };
         for op in &planned.ops {
             if exchanges.is_aborted() {
                 break;

@@ -2,8 +2,8 @@
 
 use anyhow::{Context, Result};
 use terrace_board::Board;
-use terrace_device::{Counters, Outcome, Pass, PullRates, StagedExperts};
-use terrace_ids::Helper;
+use terrace_device::{Costs, Counters, CpuHelp, ExpertMemory, Outcome, Pass, StagedExperts, Staging};
+use terrace_ids::{Helper, Place};
 use terrace_program::PassKind;
 use terrace_program::passes::banks_of;
 use terrace_program::steps::InputSource;
@@ -45,7 +45,8 @@ impl Stage {
                 &mut self.inputs[InputSource::NgramRows as usize],
             )?;
         }
-        let forecasts = work.cpu_is_awake
+        let forecasts = self.table.off_card().1 > 0
+            && (work.cpu_is_awake || self.rates.prefetches() > 0)
             && self.setup.may_forecast(work.input.tokens.len())
             && self.program.steps(PassKind::Forecasting).is_some();
         self.pass(if forecasts { PassKind::Forecasting } else { PassKind::Main }, work)
@@ -56,20 +57,37 @@ impl Stage {
         let (board, stage, window) = (&*self.setup.board, self.setup.stage(), work.window);
         let store = self.store.as_deref().context("the stage has no store")?;
         let banks = &self.program.tables.banks[banks_of(self.program.steps(kind).unwrap_or_default())];
-        let is_aborted = &|| board.mailbox(stage, window.id, Helper::Cpu).doorbell().is_aborted(window.id);
+        let mailbox = board.mailbox(stage, window.id, Helper::Cpu);
+        let (is_aborted, busy_ns) =
+            (&|| mailbox.doorbell().is_aborted(window.id), &|| mailbox.timings().busy_ns);
         let source = StoreOrFile {
             model: &self.model,
             store,
             progress: board.vitals(self.setup.worker).progress,
             is_aborted,
         };
-        let (experts, scratch) = self.memory_for(window, work.input.batch.tokens())?;
-        let plan = || {
-            StagedExperts::plan(&source, self.staging, experts.staging, banks, |expert| {
-                self.table.entry(expert)
-            })
+        let (geometry, tokens) = (board.geometry(), work.input.batch.tokens());
+        let (area, memory, scratch) = self.memory_for(window, tokens)?;
+        let (staging, experts) = (
+            Staging { area, memory, source: &source },
+            ExpertMemory { slots: self.pool, store: store.registered() },
+        );
+        let costs = window.pull_share.map_or(self.rates.small_costs(), Costs::of_share);
+        let may_prefetch = kind == PassKind::Forecasting
+            && window.pull_share != Some(0.0)
+            && experts.store.bytes() == store.bytes();
+        let prefetches = if may_prefetch { self.rates.prefetches().min(area.most_prefetches()) } else { 0 };
+        let (changes, busy_ns_before) = (self.table.take_changes(), busy_ns());
+        let place = |expert| Place::from_word(self.table.entry(expert).now);
+        let cpu = CpuHelp {
+            most_pairs: if work.cpu_is_awake { geometry.cpu_pairs } else { 0 },
+            // A share that suits decoding would leave the CPU far too much of a long prompt.
+            fixed_share: window.pull_share.filter(|&share| scratch.is_none() || share == 1.0),
+            busy_ns,
         };
-        let mut staged = scratch.is_some().then(plan);
+        let mut staged = (tokens > geometry.small_tokens).then(|| {
+            StagedExperts::new(staging, cpu, &mut self.rates, &place, tokens * geometry.experts_used)
+        });
 
         let mut inputs = self.inputs.each_ref().map(Vec::as_slice);
         if let Some(previous) = stage.checked_sub(1).filter(|_| kind.is_main()) {
@@ -84,10 +102,12 @@ impl Stage {
             first_exchange: work.exchanges,
             batch: &work.input.batch,
             inputs,
-            table: &self.table.take_changes(staged.as_ref().map_or(&[], StagedExperts::entries)),
+            table: &changes,
             experts,
             scratch,
-            pulls: PullRates { share: window.pull_share, hit_time: window.hit_time },
+            staging,
+            costs,
+            prefetches,
             wait_for_copies: window.wait_for_copies,
         };
         // SAFETY: `Input::new` checked the batch, `Table::apply` the places, and `Stage::run` armed the mailboxes. The
@@ -98,7 +118,11 @@ impl Stage {
         let finished = &mut work.finished;
         let report = finished.report.get_or_insert_default();
         add_counters(report, &outcome.counters);
-        report.file_reads += staged.map_or(0, |staged| staged.file_reads());
+        match staged.map(|staged| staged.file_reads) {
+            Some(file_reads) => report.file_reads += file_reads,
+            None if !kind.is_main() || is_aborted() => {}
+            None => self.rates.observe_small(&outcome.counters, banks.len(), busy_ns() - busy_ns_before),
+        }
         report.cpu_was_awake = work.cpu_is_awake;
         if !kind.is_main() {
             let proposal = |(&token, &confidence)| Proposal { token, confidence };
@@ -139,12 +163,10 @@ fn add_counters(report: &mut Report, pass: &Counters) {
     report.peer_hits += pass.peer_hits;
     report.misses += pass.misses;
     report.cpu_experts += pass.cpu_experts;
-    report.pulled_experts += pass.pulled_experts;
+    report.pulled_experts += pass.pulled_experts + pass.prefetched_experts;
     report.file_reads += pass.file_reads;
     report.cpu_wait_ns += pass.helper_wait_ns[Helper::Cpu as usize];
     report.peer_wait_ns += pass.helper_wait_ns[Helper::Peer as usize];
     report.copy_wait_ns += pass.copy_wait_ns;
-    report.timed_hits += pass.timed_hits;
-    report.timed_hits_ns += pass.timed_hits_ns;
     report.card_ns += pass.card_ns;
 }

@@ -1,10 +1,9 @@
-//! Where a long prompt's staged experts come from: the store, or the model file.
+//! Where staged experts come from: the store, or the model file.
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use anyhow::Result;
 use terrace_device::{Buffer, ExpertSource, Fetch, Transfer};
-use terrace_ids::Place;
 use terrace_model::Model;
 use terrace_program::Bank;
 
@@ -19,29 +18,23 @@ pub struct StoreOrFile<'a> {
 }
 
 impl ExpertSource for StoreOrFile<'_> {
-    fn add_to(
-        &self,
-        fetch: &mut Fetch,
-        bank: &Bank,
-        expert: usize,
-        place: Place,
-        target: Buffer,
-    ) -> Result<()> {
+    fn add_from_store(&self, fetch: &mut Fetch, offset: u64, target: Buffer) -> Result<()> {
+        fetch.transfers.extend(self.store.transfers(offset, target)?);
+        Ok(())
+    }
+
+    fn add_from_file(&self, fetch: &mut Fetch, bank: &Bank, expert: usize, target: Buffer) -> Result<()> {
         if (self.is_aborted)() {
             return Ok(());
         }
-        if let Place::Ram(offset) = place {
-            fetch.transfers.extend(self.store.transfers(offset, target)?);
-        } else {
-            let mut blob = vec![0; bank.layout.bytes];
-            self.model.read_expert(bank.index, expert, &mut blob)?;
-            self.progress.fetch_add(1, Ordering::Relaxed);
-            // SAFETY: the fetch keeps the blob for as long as its transfers are used.
-            fetch
-                .transfers
-                .push(Transfer::new(target, unsafe { Buffer::from_raw(blob.as_ptr() as u64, blob.len()) }));
-            fetch.blobs.push(blob);
-        }
+        let mut blob = vec![0; bank.layout.bytes];
+        self.model.read_expert(bank.index, expert, &mut blob)?;
+        self.progress.fetch_add(1, Ordering::Relaxed);
+        // SAFETY: the fetch keeps the blob for as long as its transfers are used.
+        fetch
+            .transfers
+            .push(Transfer::new(target, unsafe { Buffer::from_raw(blob.as_ptr() as u64, blob.len()) }));
+        fetch.blobs.push(blob);
         Ok(())
     }
 }

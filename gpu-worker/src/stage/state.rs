@@ -5,8 +5,7 @@ use std::sync::{Arc, Mutex};
 use anyhow::{Context, Result, ensure};
 use terrace_board::Memory;
 use terrace_device::{
-    Buffer, Device, ExpertMemory, PageTables, Scratch, Setup, StageRunner, StagingArea, cache_layout,
-    page_tables,
+    Buffer, Device, PageTables, Rates, Scratch, Setup, StageRunner, StagingArea, cache_layout, page_tables,
 };
 use terrace_model::Model;
 use terrace_program::StageProgram;
@@ -27,7 +26,9 @@ pub struct Stage {
     caches: PageTables,
     pub(super) runner: Box<dyn StageRunner>,
     pub(super) table: Table,
-    pub(super) staging: StagingArea,
+    pub(super) rates: Rates,
+    /// The stage's own staging buffers.
+    staging: Buffer,
     pub(super) store: Option<Arc<Store>>,
     pub(super) pool: Buffer,
     pub encoder: Option<Encoder>,
@@ -56,13 +57,14 @@ impl Stage {
             (device.stage(setup, &program, &weights), upload.join().expect("a panic ends the process"))
         });
         uploaded?;
-        let staging = StagingArea::new(&program, &setup.sizes.geometry);
+        let staging = device.allocate(StagingArea::own(&program, &setup.sizes.geometry).bytes())?;
         Ok(Self {
             model: Arc::clone(model),
             setup: setup.clone(),
             runner: runner?,
             table: Table::new(&program.tables.banks[program.banks()]),
             ngram_width: program.input_width(InputSource::NgramRows),
+            rates: Rates::of_stage(&program, &setup.sizes.geometry, 0.0),
             program,
             caches: PageTables::new(),
             staging,
@@ -95,23 +97,23 @@ impl Stage {
         self.runner.prepare(&self.caches)
     }
 
-    /// Where a pass of this many tokens finds its experts, and the scratch memory that it borrows.
+    /// The staging buffers of a pass of this many tokens, and the scratch memory that it borrows.
     pub(super) fn memory_for(
         &self,
         window: &Window,
         tokens: usize,
-    ) -> Result<(ExpertMemory, Option<Scratch>)> {
-        let experts =
-            ExpertMemory { slots: self.pool, store: self.store()?.registered(), ..ExpertMemory::default() };
+    ) -> Result<(StagingArea, Buffer, Option<Scratch>)> {
+        let geometry = &self.setup.sizes.geometry;
         if tokens <= self.setup.sizes.own_tokens() {
-            return Ok((experts, None));
+            return Ok((StagingArea::own(&self.program, geometry), self.staging, None));
         }
         let Workspace { offset, bytes, tokens: room } = window.workspace.context("it has no workspace")?;
         ensure!(tokens <= room as usize, "its workspace has room for {room} tokens");
-        let workspace = self.pool.get(offset, bytes as usize)?;
-        let staging = workspace.get(0, self.staging.bytes())?;
+        let (area, workspace) =
+            (StagingArea::borrowed(&self.program, geometry), self.pool.get(offset, bytes as usize)?);
+        let staging = workspace.get(0, area.bytes())?;
         let memory = workspace.part(staging.bytes(), workspace.bytes() - staging.bytes());
-        Ok((ExpertMemory { staging, ..experts }, Some(Scratch { tokens: room as usize, memory })))
+        Ok((area, staging, Some(Scratch { tokens: room as usize, memory })))
     }
 
     pub(super) fn store(&self) -> Result<&Store> {
@@ -131,9 +133,12 @@ impl Stage {
         Parking::new(uploader, area, pages, states)
     }
 
-    pub fn pull_rate(&mut self) -> Result<f64> {
-        let Some(first) = self.store()?.first_registration() else { return Ok(0.0) };
+    /// Call it before any copies run.
+    pub fn measure_link(&mut self) -> Result<()> {
+        let Some(first) = self.store()?.first_registration() else { return Ok(()) };
         // SAFETY: it is registered, and what is read of it is not used.
-        unsafe { self.runner.pull_rate(first) }
+        let bytes_per_second = unsafe { self.runner.pull_rate(first)? };
+        self.rates = Rates::of_stage(&self.program, &self.setup.sizes.geometry, bytes_per_second);
+        Ok(())
     }
 }

@@ -1,6 +1,6 @@
 //! A stage's residency table, and which of its entries the device's copy lacks.
 
-use std::collections::BTreeMap;
+use std::collections::BTreeSet;
 
 use anyhow::{Context, Result, ensure};
 use terrace_ids::{Place, TableEntry};
@@ -73,7 +73,7 @@ impl Table {
                 self.holds(now, bytes) && self.holds(next, bytes),
                 "expert {expert} lies outside its memory"
             );
-            let old = std::mem::replace(&mut self.entries[index], TableEntry { now, next, round, load: 0 });
+            let old = std::mem::replace(&mut self.entries[index], TableEntry { now, next, round });
             for (word, step) in [(old.now, -1), (now, 1)] {
                 match Place::from_word(word) {
                     Place::File => self.in_file = self.in_file.strict_add_signed(step),
@@ -86,11 +86,10 @@ impl Table {
         Ok(())
     }
 
-    /// What the device must change for a pass in which `borrowed` entries stand in for the true ones.
-    pub fn take_changes(&mut self, borrowed: &[(u32, TableEntry)]) -> Vec<(u32, TableEntry)> {
-        let stale = std::mem::replace(&mut self.stale, borrowed.iter().map(|&(expert, _)| expert).collect());
-        let changes = stale.into_iter().map(|expert| (expert, self.entry(expert as usize)));
-        changes.chain(borrowed.iter().copied()).collect::<BTreeMap<_, _>>().into_iter().collect()
+    /// What the device must change before the next pass.
+    pub fn take_changes(&mut self) -> Vec<(u32, TableEntry)> {
+        let stale = BTreeSet::from_iter(self.stale.drain(..));
+        stale.into_iter().map(|expert| (expert, self.entry(expert as usize))).collect()
     }
 }
 
@@ -124,13 +123,13 @@ mod tests {
             .apply(&[change(5, Place::Ram(0)), change(6, Place::Ram(1024)), change(5, Place::Slot(0))])
             .unwrap();
         let sent: Vec<_> = table
-            .take_changes(&[])
+            .take_changes()
             .iter()
             .map(|(expert, entry)| (*expert, Place::from_word(entry.now)))
             .collect();
         assert_eq!(sent, [(5, Place::Slot(0)), (6, Place::Ram(1024))]);
         assert_eq!(table.off_card(), (2, 1));
-        assert_eq!(table.take_changes(&[]), []);
+        assert_eq!(table.take_changes(), []);
         for wrong in [
             change(8, Place::File),
             change(3, Place::File),
@@ -139,17 +138,5 @@ mod tests {
         ] {
             assert!(table.apply(&[wrong]).is_err());
         }
-    }
-
-    #[test]
-    fn a_borrowed_entry_lasts_one_pass() {
-        let mut table = table_of(0, 2);
-        table.apply(&[change(1, Place::Ram(2048))]).unwrap();
-        let borrowed = [(1, TableEntry { now: Place::Slot(0).word(), load: 1, ..TableEntry::default() })];
-        assert_eq!(table.take_changes(&borrowed), borrowed);
-        assert_eq!(
-            table.take_changes(&[]),
-            [(1, TableEntry { now: Place::Ram(2048).word(), ..TableEntry::default() })]
-        );
     }
 }

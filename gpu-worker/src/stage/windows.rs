@@ -90,9 +90,7 @@ impl Stage {
             input.filter(|_| mailboxes.iter().all(|mailbox| mailbox.doorbell().arm(window.id)))
         {
             let has_draft_layer = self.program.steps(PassKind::Draft).is_some();
-            let has_small_pass = input.tokens.len() <= board.geometry().cpu_tokens
-                || has_draft_layer && window.sequences.iter().any(|sequence| sequence.drafting.is_some());
-            let cpu_is_awake = has_small_pass && self.may_need_cpu(window)?;
+            let cpu_is_awake = self.may_need_cpu(window)?;
             let needed = mailboxes.iter().zip([cpu_is_awake, window.use_peer]).filter(|(_, needed)| *needed);
             needed.for_each(|(mailbox, _)| mailbox.open());
             let mut work = Work {
@@ -137,7 +135,7 @@ impl Stage {
     /// The cpu-worker sleeps through windows in which the stage has, or pulls, every expert.
     fn may_need_cpu(&self, window: &Window) -> Result<bool> {
         let store = self.store()?;
-        let pulls_all = window.pull_share >= 1.0 && store.registered().bytes() == store.bytes();
+        let pulls_all = window.pull_share == Some(1.0) && store.registered().bytes() == store.bytes();
         let (in_file, in_ram) = self.table.off_card();
         Ok(in_file > 0 || (in_ram > 0 && !pulls_all))
     }

@@ -138,8 +138,7 @@ families!(products, residual, attention, recurrent, experts);
 
 fn check_on_the_card(cases: &[Case]) {
     compile_for_the_card(cases);
-    // Stream waits change nothing in a program without experts.
-    check_all(cases, |case| Target::CARDS[..=usize::from(!case.weights.experts.is_empty())].to_vec());
+    check_all(cases, |_| Target::CARDS.to_vec());
 }
 
 #[test]

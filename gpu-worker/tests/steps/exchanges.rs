@@ -1,6 +1,8 @@
 //! What a stage asks of its helper. Both devices are held to the same orders and forecasts.
 
+use std::cmp::Reverse;
 use std::collections::BTreeSet;
+use std::ops::Range;
 
 use terrace_board::FORECAST_EXPERTS;
 use terrace_ids::Helper;
@@ -9,7 +11,7 @@ use terrace_program::{PassKind, Step};
 use terrace_scalar::cases::{self, Case};
 use terrace_scalar::{Reference, assert_close};
 
-use crate::harness::{Harness, PULLS, is_in_a_slot};
+use crate::harness::{COSTS, CPU_PAIRS, Harness, is_in_a_slot};
 use crate::targets::Target;
 
 fn routed_steps(case: &Case) -> Vec<Experts> {
@@ -19,7 +21,23 @@ fn routed_steps(case: &Case) -> Vec<Experts> {
         .collect()
 }
 
-fn the_highest_misses_are_pulled_and_the_next_banks_are_announced(target: Target) {
+/// The expert of each of these tokens' pairs.
+fn picks_of(reference: &Reference<'_>, step: &Experts, tokens: Range<usize>) -> Vec<u32> {
+    let rows = tokens.map(|token| reference.row(step.picks, token));
+    Vec::from_iter(rows.flat_map(|row| row.iter().step_by(2)).map(|&expert| expert as u32))
+}
+
+/// In ascending order.
+fn misses_among(picks: &[u32]) -> Vec<u32> {
+    let misses = picks.iter().copied().filter(|&expert| !is_in_a_slot(expert as usize));
+    Vec::from_iter(BTreeSet::from_iter(misses))
+}
+
+fn tokens_of(picks: &[u32], expert: u32) -> usize {
+    picks.iter().filter(|&&pick| pick == expert).count()
+}
+
+fn the_busiest_misses_are_pulled_and_the_next_banks_are_announced(target: Target) {
     cases::two_banks().iter().for_each(|case| check_pulls_and_forecasts(case, target));
 }
 
@@ -29,32 +47,27 @@ fn check_pulls_and_forecasts(case: &Case, target: Target) {
     let (expected, mut harness) = (reference.run(case.steps()), Harness::new(case, target));
     let mut kinds_seen = BTreeSet::new();
     for tokens in [0..1, 1..3, 3..6, 6..10, 10..11] {
-        let picks = |step: &Experts| {
-            let rows = tokens.clone().map(|token| reference.row(step.picks, token));
-            Vec::from_iter(rows.flat_map(|row| row.iter().step_by(2)).map(|&expert| expert as u32))
-        };
-        let misses = |step| {
-            Vec::from_iter(
-                BTreeSet::from_iter(picks(step)).into_iter().filter(|&expert| !is_in_a_slot(expert as usize)),
-            )
-        };
+        let picks = |step: &Experts| picks_of(&reference, step, tokens.clone());
+        let misses = |step| misses_among(&picks(step));
         let hit_experts = |step| BTreeSet::from_iter(picks(step)).len() - misses(step).len();
-        // The number of pulls that lets the stage and the CPU finish soonest.
-        let pulls = |step| {
-            let (misses, hits) = (misses(step).len(), hit_experts(step) as f32 * PULLS.hit_time);
+        // The cpu-worker's experts, such that it and the stage finish soonest.
+        let on_cpu = |step| {
+            let (mut misses, picks) = (misses(step), picks(step));
+            misses.sort_by_key(|&expert| Reverse((tokens_of(&picks, expert), expert)));
+            let cost = |&expert: &u32| COSTS.cpu + tokens_of(&picks, expert) as f32 * COSTS.cpu_token;
             let time = |&pulls: &usize| {
-                (hits + pulls as f32 * (1.0 - PULLS.share) / PULLS.share).max((misses - pulls) as f32)
+                let on_stage = hit_experts(step) as f32 * COSTS.hit + pulls as f32 * COSTS.link;
+                on_stage.max(misses[pulls..].iter().map(cost).sum())
             };
-            (0..=misses).min_by(|a, b| time(a).total_cmp(&time(b))).unwrap()
+            let pulls = (0..=misses.len()).min_by(|a, b| time(a).total_cmp(&time(b))).unwrap();
+            misses_among(&misses[pulls..])
         };
+        let pulls = |step| misses(step).len() - on_cpu(step).len();
         harness.next_window();
         let results = harness.run_tokens(PassKind::Forecasting, tokens.clone());
         assert_close(&results.rows.concat(), &expected[tokens.clone()].concat(), case.tolerance, "the rows");
 
-        let orders = steps.iter().map(|step| {
-            let misses = misses(step);
-            (step.bank.index, misses[..misses.len() - pulls(step)].to_vec())
-        });
+        let orders = steps.iter().map(|step| (step.bank.index, on_cpu(step)));
         assert_eq!(std::mem::take(&mut *harness.orders.lock().unwrap()), Vec::from_iter(orders));
         let (counters, all_picks) = (results.counters, Vec::from_iter(steps.iter().flat_map(picks)));
         let hits = all_picks.iter().filter(|&&expert| is_in_a_slot(expert as usize)).count();
@@ -67,8 +80,7 @@ fn check_pulls_and_forecasts(case: &Case, target: Target) {
         assert_eq!((counters.timed_hits as usize, counters.timed_hits_ns > 0), (timed, timed > 0));
         kinds_seen.extend(steps.iter().map(|step| pulls(step) > 0));
         for step in &steps {
-            let uses = (0..step.bank.experts as u32)
-                .map(|expert| picks(step).iter().filter(|&&pick| pick == expert).count() as u32);
+            let uses = (0..step.bank.experts as u32).map(|expert| tokens_of(&picks(step), expert) as u32);
             assert_eq!(results.uses[step.bank.expert_numbers()], Vec::from_iter(uses));
         }
 
@@ -83,6 +95,61 @@ fn check_pulls_and_forecasts(case: &Case, target: Target) {
         );
     }
     assert_eq!(kinds_seen.len(), 2, "there must be exchanges with pulls and without");
+}
+
+/// A card's copies race with its kernels, so any one of them may come too late.
+fn a_forecasts_highest_misses_are_prefetched_and_never_reach_the_cpu(target: Target) {
+    let [case, _] = cases::two_banks();
+    let (steps, mut reference) =
+        (routed_steps(&case), Reference::new(&case.weights, &case.prompts[0], case.kv));
+    let (expected, mut harness, mut in_time) = (reference.run(case.steps()), Harness::new(&case, target), 0);
+    harness.prefetches = 2;
+    for token in (0..case.tokens()).cycle().take(100) {
+        harness.next_window();
+        let results = harness.run_tokens(PassKind::Forecasting, token..token + 1);
+        assert_close(&results.rows[0], &expected[token], case.tolerance, "the row");
+        let (misses, count) = (
+            misses_among(&picks_of(&reference, &steps[1], token..token + 1)),
+            results.counters.prefetched_experts,
+        );
+        assert!(count as usize <= misses.len().min(2));
+        if count == 2 {
+            let (orders, highest) = (harness.orders.lock().unwrap(), &misses[misses.len() - 2..]);
+            let second_banks = orders.iter().filter(|(bank, _)| *bank == 1);
+            assert!(second_banks.flat_map(|(_, experts)| experts).all(|expert| !highest.contains(expert)));
+            in_time += 1;
+        }
+        harness.orders.lock().unwrap().clear();
+    }
+    assert!(in_time > 0);
+}
+
+fn in_a_large_window_the_cpu_gets_the_misses_with_the_fewest_tokens(target: Target) {
+    let [case, _] = cases::two_banks();
+    let (steps, mut reference) =
+        (routed_steps(&case), Reference::new(&case.weights, &case.prompts[0], case.kv));
+    let (expected, mut harness) = (reference.run(case.steps()), Harness::new(&case, target));
+    for share in [0.0, 0.5, 0.9] {
+        harness.fixed_share = Some(share);
+        harness.next_window();
+        let results = harness.run_tokens(PassKind::Main, 0..case.tokens());
+        assert_close(&results.rows.concat(), &expected.concat(), case.tolerance, "the rows");
+        let orders = std::mem::take(&mut *harness.orders.lock().unwrap());
+        assert_eq!(orders.len(), steps.len());
+        for (step, (_, on_cpu)) in steps.iter().zip(orders) {
+            let picks = picks_of(&reference, step, 0..case.tokens());
+            let mut tokens =
+                Vec::from_iter(misses_among(&picks).into_iter().map(|expert| tokens_of(&picks, expert)));
+            tokens.sort_unstable();
+            let (due, taken) = ((1.0 - share) * tokens.len() as f32, on_cpu.len());
+            let pairs: usize = on_cpu.into_iter().map(|expert| tokens_of(&picks, expert)).sum();
+            assert_eq!(pairs, tokens[..taken].iter().sum());
+            assert!(
+                (taken as f32 - due).abs() < 1.0 || pairs + tokens[taken] > CPU_PAIRS,
+                "{taken} at {share}"
+            );
+        }
+    }
 }
 
 /// As a second draft pass would. With done words by layer, it would take the first pass's rows for its own.
@@ -116,7 +183,9 @@ fn check_picks_of_wild_logits(mut case: Case, target: Target) {
 }
 
 crate::on_each_device!(
-    the_highest_misses_are_pulled_and_the_next_banks_are_announced,
+    the_busiest_misses_are_pulled_and_the_next_banks_are_announced,
+    a_forecasts_highest_misses_are_prefetched_and_never_reach_the_cpu,
+    in_a_large_window_the_cpu_gets_the_misses_with_the_fewest_tokens,
     a_second_pass_through_the_same_banks_waits_for_its_own_rows,
     picks_are_distinct_and_in_range_whatever_the_logits
 );

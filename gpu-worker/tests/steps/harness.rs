@@ -6,10 +6,10 @@ use std::time::Duration;
 use anyhow::Result;
 use terrace_board::{Board, Geometry, Memory, MemoryFile};
 use terrace_device::{
-    Buffer, Counters, Device, ExpertMemory, ExpertSource, Fetch, PageTables, Pass, PullRates, Queue, Scratch,
-    Setup, Sizes, StageRunner, StagedExperts, StagingArea, Transfer,
+    Buffer, Costs, Counters, CpuHelp, Device, ExpertMemory, ExpertSource, Fetch, PageTables, Pass, Queue,
+    Rates, Scratch, Setup, Sizes, StageRunner, StagedExperts, Staging, StagingArea, Transfer,
 };
-use terrace_ids::{Helper, PAGE_TOKENS, Place, TableEntry, WorkerId};
+use terrace_ids::{Helper, PAGE_TOKENS, Place, SMALL_WINDOW_TOKENS, TableEntry, WorkerId};
 use terrace_program::passes::banks_of;
 use terrace_program::steps::InputSource;
 use terrace_program::{Bank, Batch, OutputRow, PassKind, Sequence, StageProgram, Step, Weight};
@@ -22,9 +22,11 @@ use crate::targets::Target;
 pub const MOST_DRAFTS: usize = 2;
 /// Enough for two sequences to read one state each and write another, or to have four sliding pages each.
 const STATES: usize = 8;
-/// A larger window stages its experts.
-const CPU_TOKENS: usize = 40;
-pub const PULLS: PullRates = PullRates { share: 0.25, hit_time: 1.125 };
+/// A larger window borrows its scratch memory.
+const OWN_TOKENS: usize = 40;
+/// So few that a large window's order is often cut down to them.
+pub const CPU_PAIRS: usize = 50;
+pub const COSTS: Costs = Costs { hit: 1.125, link: 3.0, cpu: 0.75, cpu_token: 0.25 };
 
 /// Every third expert is in a slot, and the others are in RAM.
 pub fn is_in_a_slot(expert: usize) -> bool {
@@ -55,8 +57,12 @@ pub struct Harness<'a> {
     program: Arc<StageProgram>,
     runner: Box<dyn StageRunner>,
     experts: ExpertMemory,
-    /// For the windows that stage their experts.
     scratch: Scratch,
+    staging: (StagingArea, Buffer),
+    rates: Rates,
+    /// As in `Pass` and `CpuHelp`.
+    pub prefetches: usize,
+    pub fixed_share: Option<f32>,
     table: Vec<TableEntry>,
     pub window: u64,
     /// In the window so far.
@@ -117,7 +123,7 @@ impl Uploader {
         // SAFETY: the mapping is new.
         unsafe { (*registered.as_ptr()).copy_from_slice(&store) };
         self.device.register(registered).unwrap();
-        (ExpertMemory { slots: self.upload(&slots), store: registered, ..ExpertMemory::default() }, table)
+        (ExpertMemory { slots: self.upload(&slots), store: registered }, table)
     }
 }
 
@@ -141,7 +147,10 @@ fn geometry(case: &Case) -> Geometry {
         experts: routed.map_or(1, |step| step.bank.experts),
         experts_used: routed.map_or(1, |step| step.used),
         window_tokens,
-        cpu_tokens: CPU_TOKENS,
+        cpu_tokens: OWN_TOKENS,
+        small_tokens: SMALL_WINDOW_TOKENS,
+        cpu_pairs: CPU_PAIRS,
+        float_inputs: 1,
         output_rows: window_tokens,
     }
 }
@@ -149,10 +158,13 @@ fn geometry(case: &Case) -> Geometry {
 struct FromStore(Buffer);
 
 impl ExpertSource for FromStore {
-    fn add_to(&self, fetch: &mut Fetch, _: &Bank, _: usize, place: Place, target: Buffer) -> Result<()> {
-        let Place::Ram(offset) = place else { panic!("{place:?} is staged") };
+    fn add_from_store(&self, fetch: &mut Fetch, offset: u64, target: Buffer) -> Result<()> {
         fetch.transfers.push(Transfer::new(target, self.0.get(offset, target.bytes())?));
         Ok(())
+    }
+
+    fn add_from_file(&self, _: &mut Fetch, _: &Bank, expert: usize, _: Buffer) -> Result<()> {
+        panic!("expert {expert} is in RAM")
     }
 }
 
@@ -164,11 +176,11 @@ impl<'a> Harness<'a> {
         let board = Arc::new(Board::create(geometry, &control, &bulk).unwrap());
         let (shares_hardware, threads, simd) = match target {
             Target::Host { level, threads } => (true, threads, level.name()),
-            Target::Card { stream_waits } => {
+            Target::Card { is_crowded } => {
                 for region in Box::leak(Box::new(Arc::clone(&board))).regions() {
                     device.register(Buffer::of(region)).unwrap();
                 }
-                (stream_waits, 0, "")
+                (is_crowded, 0, "")
             }
         };
         let sizes = Sizes {
@@ -199,12 +211,29 @@ impl<'a> Harness<'a> {
         let scratch_bytes = device.window_scratch_bytes(&setup, &program, geometry.window_tokens);
         let scratch =
             Scratch { tokens: geometry.window_tokens, memory: device.allocate(scratch_bytes).unwrap() };
-        let ((mut experts, table), mut orders) = (uploader.experts(case), Orders::default());
+        let ((experts, table), mut orders) = (uploader.experts(case), Orders::default());
         if !table.is_empty() {
-            experts.staging = device.allocate(StagingArea::new(&program, &geometry).bytes()).unwrap();
             orders = helper::start(Arc::clone(&setup.board), program.tables.banks.clone(), experts.store);
         }
-        Self { case, setup, orders, program, runner, experts, scratch, table, window: 0, exchanges: 0 }
+        let (area, rates) =
+            (StagingArea::own(&program, &geometry), Rates::of_stage(&program, &geometry, 0.0));
+        let staging = (area, device.allocate(area.bytes()).unwrap());
+        Self {
+            case,
+            setup,
+            orders,
+            program,
+            runner,
+            experts,
+            scratch,
+            staging,
+            rates,
+            prefetches: 0,
+            fixed_share: None,
+            table,
+            window: 0,
+            exchanges: 0,
+        }
     }
 
     pub fn next_window(&mut self) {
@@ -221,7 +250,8 @@ impl<'a> Harness<'a> {
 
     /// A pass of the current window. `tokens` are those of all the sequences.
     pub fn run(&mut self, kind: PassKind, sequences: Vec<Sequence<'_>>, tokens: &[Token]) -> Results {
-        let (Self { case, program, setup, table, .. }, geometry) = (&*self, self.setup.sizes.geometry);
+        let Self { case, program, setup, table, rates, .. } = self;
+        let geometry = setup.sizes.geometry;
         let hands_over = geometry.stages > 1;
         let outputs = tokens.iter().enumerate().filter(|(_, token)| token.is_output && !hands_over);
         let batch = Batch {
@@ -239,13 +269,12 @@ impl<'a> Harness<'a> {
 
         let (banks, source) =
             (&program.tables.banks[banks_of(program.steps(kind).unwrap())], FromStore(self.experts.store));
-        let area = StagingArea::new(program, &geometry);
-        let plan = || StagedExperts::plan(&source, area, self.experts.staging, banks, |expert| table[expert]);
-        let mut staged = (tokens.len() > CPU_TOKENS).then(plan);
-        let mut entries = Vec::from_iter((0..).zip(table.iter().copied()));
-        for &(expert, entry) in staged.iter().flat_map(StagedExperts::entries) {
-            entries[expert as usize].1 = entry;
-        }
+        let staging = Staging { area: self.staging.0, memory: self.staging.1, source: &source };
+        let (place, busy_ns) = (&|expert: usize| Place::from_word(table[expert].now), &|| 0);
+        let cpu = CpuHelp { most_pairs: CPU_PAIRS, fixed_share: self.fixed_share, busy_ns };
+        let mut staged = (tokens.len() > SMALL_WINDOW_TOKENS)
+            .then(|| StagedExperts::new(staging, cpu, rates, place, tokens.len() * geometry.experts_used));
+        let entries = Vec::from_iter((0..).zip(table.iter().copied()));
         let pass = Pass {
             window: self.window,
             kind,
@@ -254,8 +283,10 @@ impl<'a> Harness<'a> {
             inputs: inputs.each_ref().map(Vec::as_slice),
             table: &entries,
             experts: self.experts,
-            scratch: staged.is_some().then_some(self.scratch),
-            pulls: PULLS,
+            scratch: (tokens.len() > OWN_TOKENS).then_some(self.scratch),
+            staging,
+            costs: COSTS,
+            prefetches: self.prefetches,
             wait_for_copies: false,
         };
         let (board, exchanges) = (Arc::clone(&setup.board), banks.len());

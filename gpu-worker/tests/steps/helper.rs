@@ -17,7 +17,7 @@ const DELAY: Duration = Duration::from_micros(300);
 
 /// Serves the board until the process ends. Nobody writes `store`.
 pub fn start(board: Arc<Board>, banks: Vec<Bank>, store: Buffer) -> Orders {
-    let (orders, used) = (Orders::default(), board.geometry().experts_used);
+    let orders = Orders::default();
     let (noted, mut kernels) =
         (Arc::clone(&orders), Kernels::new(Level::best(), &Threads::unpinned(1)).unwrap());
     let fill = move |order: Order<'_>| {
@@ -30,7 +30,13 @@ pub fn start(board: Arc<Board>, banks: Vec<Bank>, store: Buffer) -> Orders {
             ExpertJob { blob, pairs: &order.pairs[job.first as usize..][..job.count as usize] }
         };
         let input = Input { blocks: bytemuck::cast_slice(order.blocks), floats: order.floats };
-        kernels.experts(&layout, &Vec::from_iter(order.jobs.iter().map(job)), input, used, order.rows);
+        kernels.experts(
+            &layout,
+            &Vec::from_iter(order.jobs.iter().map(job)),
+            input,
+            order.experts_used,
+            order.rows,
+        );
         let mut experts = Vec::from_iter(order.jobs.iter().map(|job| job.expert));
         experts.sort_unstable();
         noted.lock().unwrap().push((order.bank, experts));

@@ -16,9 +16,9 @@ pub enum Target {
         level: Level,
         threads: usize,
     },
-    /// With `stream_waits`, as when processes share the card.
+    /// If it `is_crowded`, the stream waits for helpers, and grids are for one multiprocessor.
     Card {
-        stream_waits: bool,
+        is_crowded: bool,
     },
 }
 
@@ -26,14 +26,16 @@ impl Target {
     pub const SCALAR: Self = Self::Host { level: Level::Scalar, threads: 1 };
     pub const AVX2: Self = Self::Host { level: Level::Avx2, threads: 3 };
     pub const AVX512: Self = Self::Host { level: Level::Avx512, threads: 4 };
-    pub const CARDS: [Self; 2] = [Self::Card { stream_waits: false }, Self::Card { stream_waits: true }];
+    pub const CARDS: [Self; 2] = [Self::Card { is_crowded: false }, Self::Card { is_crowded: true }];
 
     pub fn device(self) -> &'static dyn Device {
         static HOST: OnceLock<Host> = OnceLock::new();
-        static CARD: OnceLock<Cuda> = OnceLock::new();
+        static CARDS: [OnceLock<Cuda>; 2] = [const { OnceLock::new() }; 2];
+        let open = || Cuda::open(0, &cache_dir()).unwrap();
         match self {
             Self::Host { .. } => HOST.get_or_init(Host::default),
-            Self::Card { .. } => CARD.get_or_init(|| Cuda::open(0, &cache_dir()).unwrap()),
+            Self::Card { is_crowded: false } => CARDS[0].get_or_init(open),
+            Self::Card { is_crowded: true } => CARDS[1].get_or_init(|| open().with_multiprocessors(1)),
         }
     }
 }

@@ -12,17 +12,17 @@ INLINE bool is_aborted(const WindowDescriptor& window) {
     return *(volatile u64*)window.mailboxes[CPU].abort >= window.id;
 }
 
-// How many of the misses in RAM the stage reads in place itself.
-INLINE u32 pull_count(u32 misses, u32 hits, float share, float hit_time) {
-    const float late = fmaxf(float(misses) - float(hits) * hit_time, 0.0f), fewer = floorf(late * share);
-    return u32(fewer) + ((fewer + 1.0f) * (1.0f - share) < (late - fewer) * share);
-}
+// Names a bank in one pass, between the card and its host.
+INLINE u32 tag_of(const WindowDescriptor& window, u32 bank) { return u32(window.stamp) << TAG_BANK_BITS | bank; }
+
+// Which of the staging buffers' places a bank's prefetch takes, as in `terrace_device::Staging`.
+INLINE u32 prefetch_nth(u32 bank, u32 index) { return 2 * index + bank % 2; }
 
 // A block's copy of some bytes, if there are any. Each thread's first chunk is loaded long before it is stored.
 struct Copy {
     const uint4* from;
     u32 chunks;
-    uint4 first;
+    uint4 first = {};
 
     INLINE Copy(const void* bytes, size_t count) : from((const uint4*)bytes), chunks(bytes ? count / 16 : 0) {
         if (threadIdx.x < chunks) first = from[threadIdx.x];
@@ -31,6 +31,23 @@ struct Copy {
     INLINE void store(u64 to) const {
         if (threadIdx.x < chunks) ((uint4*)to)[threadIdx.x] = first;
         for (u32 i = blockDim.x + threadIdx.x; i < chunks; i += blockDim.x) ((uint4*)to)[i] = from[i];
+    }
+
+    // Of the bytes as a row for each of `tokens`, stores one for each of `count` pairs.
+    INLINE void gather(u64 to, u32 tokens, const u32* pairs, u32 count) const {
+        const u32 row_chunks = chunks / tokens;
+        for (u32 nth = warp(); nth < count && chunks; nth += blockDim.x / 32) {
+            const uint4* row = from + pairs[nth] / EXPERTS_USED * row_chunks;
+            for (u32 first = lane(); first < row_chunks; first += 8 * 32) {
+                uint4 held[8];
+                UNROLL
+                for (u32 i = 0; i < 8; i++) held[i] = row[min(first + 32 * i, row_chunks - 1)];
+                UNROLL
+                for (u32 i = 0; i < 8; i++) {
+                    if (first + 32 * i < row_chunks) ((uint4*)to)[nth * row_chunks + first + 32 * i] = held[i];
+                }
+            }
+        }
     }
 };
 
@@ -64,19 +81,22 @@ struct Lists {
     // Where the expert's next pair goes in its owner's list.
     u32 cursors[EXPERTS];
     u8 owners[EXPERTS];
+    // One more than the expert's place among the staging buffers', if it was prefetched in time.
+    u8 prefetched[EXPERTS];
     u16 picks[SMALL_WINDOW_TOKENS * EXPERTS_USED];
     // The lists' lengths: by owner, by helper, and by load.
     u32 pairs[3], jobs[2], items[MOST_LOADS + 1];
-    // The picked experts in the stage's slots; the misses that could be pulled; the next router's picks; and those of
+    u32 has_pulls;
+    // The picked experts that the stage has; the misses that could be pulled; the next router's picks; and those of
     // them that would be misses.
     ExpertSet hits, pullable, forecast, expected;
-    u32 forecast_places[FORECAST_EXPERTS];
+    u32 forecast_places[FORECAST_EXPERTS], prefetch_places[MOST_PREFETCHES];
 };
 
 // The thread's expert, and what becomes of it.
 struct Choice {
     u32 tokens, place, load;
-    bool pulled;
+    bool pulled, staged;
     // Where its pairs start in its owner's list, and its work items among those of its load.
     u32 first_pair, first_item, items;
 
@@ -96,6 +116,7 @@ struct Dispatcher {
     // Counts each expert's tokens. In a small window it picks them first.
     INLINE void count_picks() {
         if (!a.route.logits) {
+            UNROLL_BY(8)
             for (u32 pair = threadIdx.x; pair < pairs(); pair += blockDim.x)
                 atomicAdd(&lists.tokens[a.route.picks[pair].expert], 1);
             return;
@@ -116,6 +137,15 @@ struct Dispatcher {
         if (lane() < EXPERTS_USED) atomicOr(&lists.forecast.words[likely / 32], 1u << likely % 32);
     }
 
+    // Notes which of this bank's prefetches have landed. The last warp does it, which is mostly idle.
+    INLINE void find_prefetches() {
+        const u32 index = blockDim.x - 1 - threadIdx.x, nth = prefetch_nth(a.bank, index);
+        if (index >= window.prefetches) return;
+        const u32 expert = __ldcg(&a.prefetches[nth].expert);
+        if (load_acquire(&a.prefetches[nth].landed) == tag_of(window, a.bank) && expert)
+            lists.prefetched[expert - 1] = nth + 1;
+    }
+
     // Whether the entry's copy has landed. If the window says so, it waits for that.
     INLINE bool has_landed(const TableEntry& entry) const {
         const u32* word = a.landed[tier_of(entry.next) == ON_PEER];
@@ -129,24 +159,34 @@ struct Dispatcher {
     }
 
     // Finds the expert's place, and votes on whether it is a hit or could be pulled.
-    INLINE Choice locate(const TableEntry& entry, bool aborted) {
-        Choice choice = {threadIdx.x < EXPERTS && !aborted ? lists.tokens[threadIdx.x] : 0, entry.now, entry.load};
-        if (choice.tokens && entry.round && has_landed(entry)) choice.place = entry.next, choice.load = 0;
+    INLINE Choice locate(const TableEntry& entry, Staged staged, bool aborted) {
+        Choice choice = {threadIdx.x < EXPERTS && !aborted ? lists.tokens[threadIdx.x] : 0, entry.now};
+        if (choice.tokens && entry.round && has_landed(entry)) choice.place = entry.next;
+        if (const u32 nth = choice.tokens ? lists.prefetched[threadIdx.x] : 0)
+            staged.place = IN_SLOT << 30 | (nth - 1) * (window.staged_bytes / PLACE_ALIGN_BYTES);
+        choice.staged = tier_of(choice.place) <= IN_RAM && staged.place;
+        if (choice.staged) choice.place = staged.place, choice.load = staged.load;
         lists.hits.vote(choice.tokens && tier_of(choice.place) == IN_SLOT);
-        lists.pullable.vote(choice.tokens && tier_of(choice.place) == IN_RAM &&
+        lists.pullable.vote(choice.tokens && tier_of(choice.place) == IN_RAM && !a.staged &&
                             offset_of(choice.place) + a.blob_bytes <= window.pullable_bytes);
         return choice;
     }
 
-    INLINE u32 pulls() const {
-        return pull_count(lists.pullable.count().x, lists.hits.count().x, window.pull_share, window.hit_time);
-    }
-
-    // The cpu-worker warms a forecast from its lowest expert up, so the highest are pulled.
+    // The misses rank by their tokens, and then by their numbers. One is pulled if the stage would be through with it,
+    // and with those before it, sooner than the cpu-worker with it and the others.
     INLINE void choose_pulls(Choice& choice) const {
         if (!lists.pullable.has_own()) return;
-        const uint2 misses = lists.pullable.count();
-        choice.pulled = misses.x - misses.y <= pulls();
+        u32 rank = 0, others = 0, other_tokens = 0;
+        for (u32 word = 0; word < (EXPERTS + 31) / 32; word++) {
+            for (u32 bits = lists.pullable.words[word]; bits; bits &= bits - 1) {
+                const u32 expert = 32 * word + __ffs(bits) - 1, tokens = lists.tokens[expert];
+                const bool is_before = tokens > choice.tokens || tokens == choice.tokens && expert > threadIdx.x;
+                is_before ? rank++ : (others++, other_tokens += tokens);
+            }
+        }
+        choice.pulled = float(lists.hits.count().x) * window.hit_cost + float(rank + 1) * window.link_cost <
+                        float(others) * window.cpu_cost + float(other_tokens) * window.cpu_token_cost;
+        if (choice.pulled) lists.has_pulls = 1;
     }
 
     // Takes room in the owner's lists. A helper's job goes straight to its mailbox.
@@ -169,13 +209,14 @@ struct Dispatcher {
         if (threadIdx.x < EXPERTS) a.uses[threadIdx.x] = choice.tokens;
         if (!choice.tokens) return;
         Counters& counters = *a.counters;
-        const bool hit = tier_of(choice.place) == IN_SLOT && !choice.load;
+        const bool hit = tier_of(choice.place) == IN_SLOT && !choice.staged;
         atomicAdd(hit                      ? &counters.hits
                   : choice.owner() == PEER ? &counters.peer_hits
                                            : &counters.misses,
                   choice.tokens);
         if (choice.pulled) atomicAdd(&counters.pulled_experts, 1);
-        if (choice.owner() == CPU) atomicAdd(&counters.cpu_experts, 1);
+        if (choice.staged && !choice.load) atomicAdd(&counters.prefetched_experts, 1);
+        if (choice.owner() == CPU) atomicAdd(&counters.cpu_experts, 1), atomicAdd(&counters.cpu_pairs, choice.tokens);
         if (tier_of(choice.place) == IN_FILE) atomicAdd(&counters.file_reads, 1);
     }
 
@@ -189,9 +230,9 @@ struct Dispatcher {
     INLINE void list_items(const Choice& choice) const {
         if (threadIdx.x <= a.loads + 1) a.bounds[threadIdx.x] = items_before(threadIdx.x);
         if (!choice.items) return;
-        const u64 blob = (choice.pulled ? window.store
-                          : choice.load ? window.staging
-                                        : window.slots) +
+        const u64 blob = (choice.pulled   ? window.store
+                          : choice.staged ? window.staging
+                                          : window.slots) +
                          offset_of(choice.place);
         Item* items = a.items + items_before(choice.load) + choice.first_item;
         for (u32 i = 0; i < choice.items; i++) {
@@ -200,14 +241,28 @@ struct Dispatcher {
         }
     }
 
+    // A gathered order's pairs, as the window numbers them. They lie behind the stage's own.
+    INLINE u32* gathered_pairs() const { return a.pairs + lists.pairs[STAGE]; }
+    INLINE bool is_gathered(u32 owner) const { return a.staged && owner == CPU; }
+
     // Puts each pair of a token and an expert in its owner's list.
     INLINE void list_pairs() {
+        const auto expert_of = [&](u32 pair) {
+            return pair >= pairs() ? 0 : a.route.logits ? lists.picks[pair] : a.route.picks[pair].expert;
+        };
+        u32 next = expert_of(threadIdx.x);
         for (u32 pair = threadIdx.x; pair < pairs(); pair += blockDim.x) {
-            const u32 expert = a.route.logits ? lists.picks[pair] : a.route.picks[pair].expert,
-                      owner = lists.owners[expert];
-            (owner == STAGE ? a.pairs : (u32*)window.mailboxes[owner].pairs)[atomicAdd(&lists.cursors[expert], 1)] =
-                pair;
-            a.route.picks[pair].owner = owner;
+            const u32 expert = next;
+            next = expert_of(pair + blockDim.x);
+            const u32 owner = lists.owners[expert], nth = atomicAdd(&lists.cursors[expert], 1);
+            if (owner == STAGE) {
+                a.pairs[nth] = pair;
+                continue;
+            }
+            const u32 row = is_gathered(owner) ? nth : pair;
+            ((u32*)window.mailboxes[owner].pairs)[nth] = row;
+            a.route.picks[pair].owner = owner, a.route.picks[pair].row = row;
+            if (is_gathered(owner)) gathered_pairs()[nth] = pair;
         }
     }
 
@@ -219,7 +274,7 @@ struct Dispatcher {
         if (a.progress) *(volatile u64*)a.progress = bell();
         if (!lists.jobs[CPU]) return;
         // `update_residual` times the hits, from here until it starts to wait.
-        a.counters->hits_to_time = pulls() ? 0 : lists.hits.count().x;
+        a.counters->hits_to_time = lists.has_pulls ? 0 : lists.hits.count().x;
         a.counters->dispatched_ns = clock_ns();
     }
 
@@ -228,13 +283,20 @@ struct Dispatcher {
         for (u32 helper = CPU; helper <= PEER; helper++) {
             if (!lists.jobs[helper]) continue;
             const MailboxAddresses& mailbox = window.mailboxes[helper];
-            blocks.store(mailbox.blocks), floats.store(mailbox.floats);
-            const u32 word = threadIdx.x;
-            if (word < 4)
+            const u32 count = lists.pairs[helper], word = threadIdx.x;
+            if (is_gathered(helper)) {
+                __syncthreads();
+                blocks.gather(mailbox.blocks, a.route.tokens, gathered_pairs(), count);
+                floats.gather(mailbox.floats, a.route.tokens, gathered_pairs(), count);
+            } else {
+                blocks.store(mailbox.blocks), floats.store(mailbox.floats);
+            }
+            if (word < 5)
                 ((u32*)mailbox.header)[word] = word == 0   ? a.bank
-                                               : word == 1 ? a.route.tokens
-                                               : word == 2 ? lists.jobs[helper]
-                                                           : lists.pairs[helper];
+                                               : word == 1 ? (is_gathered(helper) ? count : a.route.tokens)
+                                               : word == 2 ? (is_gathered(helper) ? 1 : EXPERTS_USED)
+                                               : word == 3 ? lists.jobs[helper]
+                                                           : count;
         }
         __syncthreads();
         if (threadIdx.x > PEER) return;
@@ -249,11 +311,26 @@ struct Dispatcher {
         }
     }
 
-    // Lists the places of the forecast's misses, and returns whether there are any.
+    // Lists the places of the forecast's misses: the highest to prefetch, and the others to announce. Returns whether
+    // there are any of those.
     INLINE bool list_forecast(const TableEntry& coming) {
         const uint2 misses = lists.expected.count();
-        if (lists.expected.has_own() && misses.y < FORECAST_EXPERTS) lists.forecast_places[misses.y] = coming.now;
-        return misses.x;
+        const u32 index = misses.x - 1 - misses.y;
+        if (lists.expected.has_own() && index < window.prefetches) {
+            lists.prefetch_places[index] = coming.now;
+            a.prefetches[prefetch_nth(a.forecast_bank, index)].expert = threadIdx.x + 1;
+        } else if (lists.expected.has_own() && misses.y < FORECAST_EXPERTS) {
+            lists.forecast_places[misses.y] = coming.now;
+        }
+        return misses.x > window.prefetches;
+    }
+
+    // The host polls for these, and starts the copies. A warp that rings no bell asks.
+    INLINE void request_prefetches() const {
+        const u32 index = threadIdx.x - 64;
+        if (index < MOST_PREFETCHES && lists.prefetch_places[index])
+            ((volatile u64*)a.prefetch_requests)[index] =
+                u64(tag_of(window, a.forecast_bank)) << 32 | lists.prefetch_places[index];
     }
 
     INLINE void post_forecast() const {
@@ -262,6 +339,19 @@ struct Dispatcher {
             (window.id << 16 | a.forecast_bank) << 32 | lists.forecast_places[threadIdx.x];
     }
 };
+
+// Tells the host how many tokens each expert got in a large window. Grid: as for `dispatch`.
+KERNEL __launch_bounds__(DISPATCH_THREADS) report_routing(const DispatchArgs a) {
+    __shared__ Lists lists;
+    if (threadIdx.x < EXPERTS) lists.tokens[threadIdx.x] = 0;
+    __syncthreads();
+    await_previous_kernel();
+    Dispatcher{a, *a.window, lists}.count_picks();
+    __syncthreads();
+    if (threadIdx.x < EXPERTS) a.reported_uses[threadIdx.x] = lists.tokens[threadIdx.x];
+    __syncthreads();
+    if (threadIdx.x == 0) __threadfence_system(), *(volatile u32*)a.routed = tag_of(*a.window, a.bank);
+}
 
 // Grid: one block, with a thread for each expert at least.
 KERNEL __launch_bounds__(DISPATCH_THREADS) dispatch(const DispatchArgs a) {
@@ -275,6 +365,9 @@ KERNEL __launch_bounds__(DISPATCH_THREADS) dispatch(const DispatchArgs a) {
         return threadIdx.x < EXPERTS ? a.table[bank * EXPERTS + threadIdx.x] : TableEntry{};
     };
     const TableEntry entry = entry_in(a.bank), coming = a.forecast_logits ? entry_in(a.forecast_bank) : TableEntry{};
+    // The host has written it before this launch.
+    const auto [staged_place, load] =
+        a.staged && threadIdx.x < EXPERTS ? __ldcv((const uint2*)a.staged + threadIdx.x) : uint2{};
     const bool cut_short = __syncthreads_or(threadIdx.x == 0 && a.watches_abort && is_aborted(*a.window));
     await_previous_kernel();
     const bool aborted = cut_short || a.counters->aborted;
@@ -282,11 +375,12 @@ KERNEL __launch_bounds__(DISPATCH_THREADS) dispatch(const DispatchArgs a) {
         floats(a.input.floats, a.input_values * sizeof(float));
 
     Dispatcher dispatcher = {a, window, lists};
+    dispatcher.find_prefetches();
     dispatcher.count_picks();
     dispatcher.rank_forecast();
     __syncthreads();
 
-    Choice choice = dispatcher.locate(entry, aborted);
+    Choice choice = dispatcher.locate(entry, {staged_place, load}, aborted);
     lists.expected.vote(lists.forecast.has_own() && tier_of(coming.now) == IN_RAM && !coming.round);
     __syncthreads();
 
@@ -296,6 +390,7 @@ KERNEL __launch_bounds__(DISPATCH_THREADS) dispatch(const DispatchArgs a) {
     dispatcher.count(choice);
     __syncthreads();
 
+    dispatcher.request_prefetches();
     dispatcher.list_items(choice);
     if (!aborted) dispatcher.list_pairs();
     dispatcher.note_progress(aborted);

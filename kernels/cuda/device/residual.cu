@@ -8,7 +8,7 @@ struct ExpertSum {
     const u32 token;
     const float* helper_rows[2];
     const u64* done[2];
-    u32 posted[2], owners[RANKS];
+    u32 posted[2], owners[RANKS], places[RANKS];
     float weights[RANKS];
 
     // `dispatch` has ended before any kernel behind its `gate_up` starts, so its results may be read before the await.
@@ -22,8 +22,8 @@ struct ExpertSum {
         }
         UNROLL
         for (u32 rank = 0; rank < RANKS; rank++) {
-            const Pick* pick = a.picks + token * RANKS + rank;
-            owners[rank] = __ldcg(&pick->owner), weights[rank] = __ldcg(&pick->weight);
+            const auto [expert, weight, owner, row] = __ldcg((const uint4*)a.picks + token * RANKS + rank);
+            weights[rank] = __uint_as_float(weight), owners[rank] = owner, places[rank] = row;
         }
     }
 
@@ -34,9 +34,9 @@ struct ExpertSum {
         if (hits) atomicAdd(&counters.timed_hits, hits), atomicAdd(&counters.timed_hits_ns, ns);
     }
 
-    // Thread 0 waits for the helpers that were given work.
+    // Thread 0 waits for the helpers that were given work, unless `await_exchange` has.
     INLINE void await_helpers() const {
-        if (!EXPERTS_USED || !posted[CPU] && !posted[PEER]) return;
+        if (!EXPERTS_USED || a.has_waited || !posted[CPU] && !posted[PEER]) return;
         UNROLL
         for (u32 helper = CPU; helper <= PEER; helper++) {
             if (threadIdx.x || !posted[helper]) continue;
@@ -63,7 +63,7 @@ struct ExpertSum {
             for (u32 rank = 0; rank < RANKS; rank++) {
                 const u32 owner = owners[rank];
                 const float* base = owner == STAGE ? a.rows : owner == CPU ? helper_rows[CPU] : helper_rows[PEER];
-                const float4* from = (const float4*)(base + size_t(token * RANKS + rank) * HIDDEN + Hidden::index(n));
+                const float4* from = (const float4*)(base + size_t(places[rank]) * HIDDEN + Hidden::index(n));
                 rows[rank] = owner == STAGE ? *from : __ldcv(from);
             }
             const float4 shared =
@@ -75,6 +75,14 @@ struct ExpertSum {
         });
     }
 };
+
+// Reads of one word in host memory take turns, a microsecond each. So where there are many rows, this kernel waits in
+// their blocks' place. Grid: one thread.
+KERNEL await_exchange(const ResidualArgs a) {
+    const ExpertSum experts(a.combine, *a.window, 0);
+    await_previous_kernel();
+    experts.await_helpers();
+}
 
 // One token's branches of the residual.
 struct Branches {

@@ -91,7 +91,8 @@ INLINE u32 pick(const RouteArgs& a, u32 token) {
         divisor = warp_sum(sum);
     }
     const float weight = score / divisor * a.scale * (a.expert_scales ? a.expert_scales[mine] : 1.0f);
-    if (lane() < EXPERTS_USED) a.picks[token * EXPERTS_USED + lane()] = {mine, weight, STAGE};
+    if (lane() < EXPERTS_USED)
+        a.picks[token * EXPERTS_USED + lane()] = {mine, weight, STAGE, token * EXPERTS_USED + lane()};
     return mine;
 }
 

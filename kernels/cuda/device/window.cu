@@ -20,9 +20,11 @@ KERNEL __launch_bounds__(256) begin_window(const BeginArgs a) {
     const auto [pages, changes] = __ldcv((const uint2*)&((const WindowDescriptor*)a.lists.from)->pages);
     copy_range(a.lists, a.lists.bytes + 4 * pages);
     for (u32 i = grid_thread(); i < changes; i += grid_threads()) {
-        *(uint4*)&a.table[__ldcv(a.changed + i)] = __ldcv((const uint4*)a.changes + i);
+        const TableEntry& entry = a.changes[i];
+        a.table[__ldcv(a.changed + i)] = {__ldcv(&entry.now), __ldcv(&entry.next), __ldcv(&entry.round)};
     }
     if (grid_thread() == 0) *a.counters = {}, a.counters->began_ns = began_ns;
+    if (grid_thread() < 2 * MOST_PREFETCHES) a.prefetches[grid_thread()] = {};
     for (u32 row = grid_thread(); row < a.outputs; row += grid_threads()) a.best[row] = {};
 }
 

@@ -11,12 +11,14 @@ use crate::shared::shared;
 
 shared! {
     constants {
-        /// A window of up to this many tokens runs as a graph, and some steps have kernels of their own for it.
-        SMALL_WINDOW_TOKENS = 16;
+        SMALL_WINDOW_TOKENS = terrace_ids::SMALL_WINDOW_TOKENS;
         NO_STATE = u32::MAX as usize;
         /// The threads of a block that holds one row of the hidden size.
         NORM_THREADS = 512;
         MOST_LOADS = terrace_ids::MOST_LOADS;
+        MOST_PREFETCHES = terrace_ids::MOST_PREFETCHES;
+        /// A prefetch's tag has its bank in this many bits, below the pass's stamp.
+        TAG_BANK_BITS = 12;
         FORECAST_TOKENS = PassKind::FORECAST_TOKENS;
         FORECAST_EXPERTS = terrace_board::FORECAST_EXPERTS;
         PAGE_TOKENS = terrace_ids::PAGE_TOKENS;
@@ -30,7 +32,7 @@ shared! {
         abort: u64, bell: u64, header: u64, done: u64, forecast: u64, jobs: u64, pairs: u64, blocks: u64, floats: u64, rows: u64,
     }
 
-    foreign TableEntry { now: u32, next: u32, round: u32, load: u32 }
+    foreign TableEntry { now: u32, next: u32, round: u32 }
 
     /// A row for each token, in either format or both.
     struct Activations {
@@ -68,8 +70,14 @@ shared! {
         /// How much of the store is registered. Only blobs inside it may be pulled.
         pullable_bytes: u64,
         copy_patience_ns: u64,
-        pull_share: f32,
-        hit_time: f32,
+        /// As in `terrace_device::Costs`.
+        hit_cost: f32,
+        link_cost: f32,
+        cpu_cost: f32,
+        cpu_token_cost: f32,
+        /// The most experts that a forecast prefetches, and the room for one in the staging buffers.
+        prefetches: u32,
+        staged_bytes: u32,
         wait_for_copies: u32,
         /// The number in the window of the pass's first exchange with the helpers.
         first_exchange: u32,
@@ -125,11 +133,24 @@ shared! {
         logits: u32,
     }
 
-    /// An expert that the router chose for a token, and who computes it.
+    /// An expert that the router chose for a token, who computes it, and which of that owner's rows has the result.
     struct Pick {
         expert: u32,
         weight: f32,
         owner: u32,
+        row: u32,
+    }
+
+    /// As `terrace_device::Staged`.
+    struct Staged {
+        place: u32,
+        load: u32,
+    }
+
+    /// One of a bank's prefetches: its expert plus one, or 0, and the tag that the copy stream stores once it has landed.
+    struct Prefetch {
+        expert: u32,
+        landed: u32,
     }
 
     /// The work of one block of an expert's product: at most a form's worth of tokens, `pairs[first..first + count]`.
@@ -166,8 +187,10 @@ shared! {
         hits: u32,
         peer_hits: u32,
         misses: u32,
+        cpu_pairs: u32,
         cpu_experts: u32,
         pulled_experts: u32,
+        prefetched_experts: u32,
         file_reads: u32,
     }
 

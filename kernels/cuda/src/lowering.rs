@@ -4,7 +4,9 @@ use terrace_format::{Formats, KvType, Pairing};
 use terrace_ids::Helper;
 use terrace_program::passes::ScratchPlan;
 use terrace_program::steps::{RmsNorm, Rope};
-use terrace_program::{CacheId, Contents, PassKind, Tables, Value, ValueId, Vector, WeightId, WindowLimits};
+use terrace_program::{
+    Bank, CacheId, Contents, PassKind, Tables, Value, ValueId, Vector, WeightId, WindowLimits,
+};
 
 use crate::args::{Activations, NormWeights, Pick, RopeArgs};
 use crate::lists::{Lists, WindowShape};
@@ -20,12 +22,17 @@ pub enum Command {
         helper: Helper,
         exchange: usize,
     },
-    /// Each of the bank's loads is computed as it arrives in a staging buffer, by the launches for its number.
-    StagedExperts {
-        bank: usize,
-        launches: Box<dyn Fn(usize) -> [Launch; 2]>,
+    /// Unless cards have all the bank's experts, this kernel reports its routing, and the host shares out the misses.
+    ShareMisses {
+        bank: Bank,
+        report: Launch,
     },
+    /// Each of that bank's loads is computed as it arrives in a staging buffer, by the launches for its number and its
+    /// experts' tokens.
+    StagedExperts(Box<LoadLaunches>),
 }
+
+pub type LoadLaunches = dyn Fn(usize, &[u32]) -> Vec<Launch>;
 
 /// A value's room in the scratch area.
 pub(crate) fn value_bytes(value: &Value, limits: &WindowLimits) -> usize {

@@ -9,7 +9,7 @@ use terrace_program::passes::{Group, ScratchPlan};
 use terrace_program::steps::InputSource;
 use terrace_program::{Batch, PassKind, StageProgram, Step, WindowLimits};
 
-use crate::args::{LOGIT_BLOCK, WindowDescriptor};
+use crate::args::{LOGIT_BLOCK, MOST_PREFETCHES, WindowDescriptor};
 use crate::fuse::{Op, fuse};
 use crate::lists::{Lists, WindowShape};
 use crate::lowering::{Lowering, value_bytes};
@@ -80,6 +80,7 @@ impl LoweredStage {
             counters: arena.take(1),
             table: arena.take(self.program.tables.experts()),
             uses: arena.take(self.program.tables.experts()),
+            prefetches: arena.take(2 * MOST_PREFETCHES),
             best: arena.take(self.limits.outputs),
         }
     }
@@ -93,6 +94,9 @@ impl LoweredStage {
             changed: arena.take(experts),
             changes: arena.take(experts),
             uses: arena.take(experts),
+            routed: arena.take(1),
+            staged: arena.take(experts),
+            prefetches: arena.take(MOST_PREFETCHES),
             argmax: arena.take(outputs),
             probabilities: arena.take(outputs),
             maxima: arena.take(outputs * self.logit_blocks()),

@@ -8,7 +8,7 @@ use anyhow::Result;
 use cudarc::driver::sys::{self, CUresult};
 
 use crate::driver::{call, check};
-use crate::{Card, Kernels, Launch};
+use crate::{Card, Kernels, Launch, Ptr};
 
 pub struct Stream {
     card: Card,
@@ -111,8 +111,15 @@ impl Stream {
 
     /// The word must be registered.
     pub fn store(&mut self, word: &'static AtomicU32, value: u32) -> Result<()> {
-        // SAFETY: one aligned store to an atomic that lives for ever.
-        unsafe { call!(cuStreamWriteValue32_v2(self.step()?, word.as_ptr() as u64, value, 0)) }
+        // SAFETY: it is an atomic that lives for ever.
+        unsafe { self.store_at(Ptr::at(word.as_ptr() as u64), value) }
+    }
+
+    /// # Safety
+    /// The word is the card's or registered, and may be stored to whenever the stream comes to it.
+    pub unsafe fn store_at(&mut self, word: Ptr<u32>, value: u32) -> Result<()> {
+        // SAFETY: by the caller's promise.
+        unsafe { call!(cuStreamWriteValue32_v2(self.step()?, word.0, value, 0)) }
     }
 
     pub fn store_from_host(&mut self, word: &'static AtomicU32, value: u32) -> Result<()> {

@@ -21,8 +21,9 @@ use crate::{Input, Weights};
 pub struct Pick {
     pub expert: u32,
     pub weight: f32,
-    /// Which list of rows has its result; see `Kernels::combine`.
+    /// Which list of rows has its result, and where in it; see `Kernels::combine`.
     pub owner: u32,
+    pub row: u32,
 }
 
 /// The bytes that a value takes in the scratch area. Activations always have floats, followed by quantized blocks if

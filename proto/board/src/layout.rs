@@ -29,8 +29,14 @@ pub struct Geometry {
     pub experts_used: usize,
     /// The most tokens in a window.
     pub window_tokens: usize,
-    /// The most tokens in a window that the cpu-worker helps with.
+    /// The most tokens in a window that borrows no workspace.
     pub cpu_tokens: usize,
+    /// The most tokens in a *small* window, whose misses a stage reads in place if at all. A larger one stages them.
+    pub small_tokens: usize,
+    /// The most pairs of a token and an expert that the cpu-worker takes in one exchange of a larger window.
+    pub cpu_pairs: usize,
+    /// 1 if some experts multiply floats and not quantized activations, or else 0.
+    pub float_inputs: usize,
     /// The most output rows in a window.
     pub output_rows: usize,
 }
@@ -50,11 +56,13 @@ impl Geometry {
         self.residual_width * if stage + 1 < self.stages { self.window_tokens } else { self.output_rows }
     }
 
-    pub(crate) fn mailbox_tokens(&self, helper: Helper) -> usize {
-        match helper {
-            Helper::Cpu => self.cpu_tokens.min(self.window_tokens),
-            Helper::Peer => self.window_tokens,
-        }
+    /// The most rows of input, and of results, in an order.
+    pub(crate) fn mailbox_rows(&self, helper: Helper) -> (usize, usize) {
+        let (tokens, gathered) = match helper {
+            Helper::Cpu => (self.small_tokens, self.cpu_pairs),
+            Helper::Peer => (self.window_tokens, 0),
+        };
+        (tokens.max(gathered), (tokens * self.experts_used).max(gathered))
     }
 }
 
@@ -124,7 +132,7 @@ impl Layout {
         let mut parity = || {
             let abort = control.take(8);
             let mailbox = |&helper| {
-                let tokens = g.mailbox_tokens(helper);
+                let (tokens, pairs) = g.mailbox_rows(helper);
                 MailboxLayout {
                     abort,
                     stage_line: control.take(LINE_BYTES),
@@ -132,10 +140,10 @@ impl Layout {
                     forecast: control.take(8 * FORECAST_EXPERTS),
                     done: control.take(8 * g.exchanges),
                     jobs: control.take(size_of::<Job>() * g.experts),
-                    pairs: control.take(4 * tokens * g.experts_used),
+                    pairs: control.take(4 * pairs),
                     blocks: bulk.take(tokens * g.hidden / 32 * BLOCK_BYTES),
-                    floats: bulk.take(4 * tokens * g.hidden),
-                    rows: bulk.take(4 * tokens * g.experts_used * g.hidden),
+                    floats: bulk.take(4 * tokens * g.hidden * g.float_inputs),
+                    rows: bulk.take(4 * pairs * g.hidden),
                 }
             };
             g.helpers().iter().map(mailbox).collect()

@@ -11,7 +11,7 @@ use crate::{Backoff, Board, Doorbell, wait};
 
 // Offsets in the stage's line, after the bell.
 const HEADER: usize = 8;
-const OPEN: usize = 24;
+const OPEN: usize = 32;
 // Offsets in the helper's line, after the acknowledgement.
 const BUSY_NS: usize = 8;
 const LAUNCH_NS: usize = 16;
@@ -28,10 +28,12 @@ pub struct Job {
     pub count: u32,
 }
 
-/// A bank's work for one helper.
+/// A bank's work for one helper. The cpu-worker has few of a large window's pairs, so that order is *gathered*: each
+/// pair brings its own copy of its token, and counts as a token with one expert.
 pub struct Order<'a> {
     pub bank: usize,
     pub tokens: usize,
+    pub experts_used: usize,
     pub jobs: &'a [Job],
     /// Each is `token * experts_used + rank`, which is also the number of its row in `rows`.
     pub pairs: &'a [u32],
@@ -50,6 +52,7 @@ pub struct Order<'a> {
 pub struct Posting<'a> {
     pub bank: usize,
     pub tokens: usize,
+    pub experts_used: usize,
     pub jobs: &'a [Job],
     pub pairs: &'a [u32],
     pub blocks: &'a [u8],
@@ -91,7 +94,7 @@ pub struct Timings {
 pub struct MailboxAddresses {
     pub abort: u64,
     pub bell: u64,
-    /// Four u32: the order's bank, and its numbers of tokens, jobs and pairs.
+    /// Five u32: the order's bank, and its numbers of tokens, experts used, jobs and pairs.
     pub header: u64,
     pub done: u64,
     /// `FORECAST_EXPERTS` words: the low half a `Place::word`, the high half `window << 16 | bank`.
@@ -191,11 +194,11 @@ impl<'a> Mailbox<'a> {
     /// # Safety
     /// The caller is this mailbox's stage, and its last order was served or released.
     pub unsafe fn post(&self, window: u64, exchange: usize, posting: &Posting<'_>) {
-        let &Posting { bank, tokens, jobs, pairs, blocks, floats } = posting;
-        let header = [bank, tokens, jobs.len(), pairs.len()];
+        let &Posting { bank, tokens, experts_used, jobs, pairs, blocks, floats } = posting;
+        let header = [bank, tokens, experts_used, jobs.len(), pairs.len()];
         self.check(header).expect("the stage keeps to the geometry");
         let values = tokens * self.board.geometry().hidden;
-        assert!(blocks.len() <= values / 32 * BLOCK_BYTES && floats.len() <= values);
+        assert!(blocks.len() <= values / 32 * BLOCK_BYTES && floats.len() <= self.float_values(tokens));
         for (word, count) in self.header().iter().zip(header) {
             word.store(count as u32, Ordering::Relaxed);
         }
@@ -213,12 +216,7 @@ impl<'a> Mailbox<'a> {
     ///
     /// # Safety
     /// The caller is this mailbox's stage, and drops the rows before it posts again.
-    pub unsafe fn wait_rows(
-        &self,
-        exchange: usize,
-        tokens: usize,
-        mut backoff: Backoff,
-    ) -> Option<&'a [f32]> {
+    pub unsafe fn wait_rows(&self, exchange: usize, mut backoff: Backoff) -> Option<&'a [f32]> {
         let doorbell = self.doorbell();
         let served = loop {
             match doorbell.poll_done(exchange) {
@@ -226,15 +224,16 @@ impl<'a> Mailbox<'a> {
                 None => backoff.pause(),
             }
         };
+        let values = self.board.geometry().mailbox_rows(self.helper).1 * self.board.geometry().hidden;
         // SAFETY: the helper has answered, and writes nothing until the next order.
-        served.then(|| unsafe { self.board.bulk.slice(self.at.rows, self.row_values(tokens)) })
+        served.then(|| unsafe { self.board.bulk.slice(self.at.rows, values) })
     }
 
     /// # Safety
     /// The caller is this mailbox's helper, and holds an order that it has not answered.
     pub(crate) unsafe fn order(&self) -> Result<Order<'a>> {
         let g = self.board.geometry();
-        let header @ [bank, tokens, jobs, pairs] =
+        let header @ [bank, tokens, experts_used, jobs, pairs] =
             std::array::from_fn(|i| self.header()[i].load(Ordering::Relaxed) as usize);
         self.check(header)?;
         // SAFETY: the sizes were checked, and the stage leaves the mailbox alone until the answer.
@@ -242,11 +241,12 @@ impl<'a> Mailbox<'a> {
             Order {
                 bank,
                 tokens,
+                experts_used,
                 jobs: std::slice::from_raw_parts(self.board.control_at(self.at.jobs).cast(), jobs),
                 pairs: std::slice::from_raw_parts(self.board.control_at(self.at.pairs).cast(), pairs),
                 blocks: self.board.bulk.slice(self.at.blocks, tokens * g.hidden / 32 * BLOCK_BYTES),
-                floats: self.board.bulk.slice(self.at.floats, tokens * g.hidden),
-                rows: self.board.bulk.slice_mut(self.at.rows, self.row_values(tokens)),
+                floats: self.board.bulk.slice(self.at.floats, self.float_values(tokens)),
+                rows: self.board.bulk.slice_mut(self.at.rows, tokens * experts_used * g.hidden),
                 progress: self.board.vitals(self.helper.worker()).progress,
             }
         };
@@ -254,7 +254,7 @@ impl<'a> Mailbox<'a> {
             |job: &Job| (job.expert as usize) < g.experts && job.first as usize + job.count as usize <= pairs;
         ensure!(
             order.jobs.iter().all(fits)
-                && order.pairs.iter().all(|&pair| (pair as usize) < tokens * g.experts_used),
+                && order.pairs.iter().all(|&pair| (pair as usize) < tokens * experts_used),
             "the order for bank {bank} is out of range"
         );
         Ok(order)
@@ -266,20 +266,21 @@ impl<'a> Mailbox<'a> {
     }
 
     fn header(&self) -> &[AtomicU32] {
-        self.board.atomics(self.at.stage_line + HEADER, 4)
+        self.board.atomics(self.at.stage_line + HEADER, 5)
     }
 
-    fn row_values(&self, tokens: usize) -> usize {
-        tokens * self.board.geometry().experts_used * self.board.geometry().hidden
+    fn float_values(&self, tokens: usize) -> usize {
+        tokens * self.board.geometry().hidden * self.board.geometry().float_inputs
     }
 
-    fn check(&self, [bank, tokens, jobs, pairs]: [usize; 4]) -> Result<()> {
+    fn check(&self, [bank, tokens, experts_used, jobs, pairs]: [usize; 5]) -> Result<()> {
         let g = self.board.geometry();
+        let (most_tokens, most_pairs) = g.mailbox_rows(self.helper);
         ensure!(
             bank < g.banks
-                && tokens <= g.mailbox_tokens(self.helper)
+                && tokens <= most_tokens
                 && jobs <= g.experts
-                && pairs <= tokens * g.experts_used,
+                && (pairs..=most_pairs).contains(&(tokens * experts_used)),
             "an order of {tokens} tokens, {jobs} jobs and {pairs} pairs for bank {bank} does not fit its mailbox"
         );
         Ok(())

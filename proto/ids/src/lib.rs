@@ -157,8 +157,14 @@ impl Place {
     }
 }
 
-/// The most loads that a bank's experts are staged in, for a long prompt.
-pub const MOST_LOADS: usize = 32;
+/// On a card, a window of up to this many tokens runs as a graph, and some steps have kernels of their own for it.
+pub const SMALL_WINDOW_TOKENS: usize = 16;
+
+/// The most loads that a bank's experts are staged in, for a prompt.
+pub const MOST_LOADS: usize = 128;
+
+/// The most of a bank's experts that are copied to the stage on the strength of a forecast.
+pub const MOST_PREFETCHES: usize = 8;
 
 /// One expert in a stage's residency table. Places are `Place::word`s.
 #[repr(C)]
@@ -168,6 +174,4 @@ pub struct TableEntry {
     /// Takes over if `round` is not 0 and its tier's `Board::landed` word for the bank has reached it.
     pub next: u32,
     pub round: u32,
-    /// If not 0, `now` is a `Place::Slot` in the staging area, which this load fills. It counts as a miss.
-    pub load: u32,
 }

@@ -197,15 +197,12 @@ impl EventLoop {
                 None
             }
             WorkerEvent::Running => {
-                let reserved = entry.answered(Phase::Running).reserved.unwrap_or_default();
+                entry.answered(Phase::Running);
                 if self.recovery.has_served(id) {
                     info!("{id} is back");
                 }
                 self.recovery.handle(now, id, policy::Event::Ready);
-                self.schedule(Event::Ready {
-                    worker: id,
-                    pull_bytes_per_second: reserved.pull_bytes_per_second,
-                });
+                self.schedule(Event::Ready { worker: id });
                 None
             }
             WorkerEvent::Event(event::Kind::Signal(signal)) => {

@@ -18,7 +18,8 @@ use crate::Kv;
 pub(super) fn footprint(spec: &Spec, kv: Kv, layout: &Layout, worker: &Assignment) -> Loaded {
     let (trunk_bytes, scratch_bytes) = match (StageNeeds::new(spec, kv, layout, worker), worker.device.card) {
         (Some(StageNeeds { program, sizes, .. }), card) => {
-            (program.trunk_bytes(), card.map_or(0, |_| stage_scratch_bytes(&program, &sizes)))
+            let staging_bytes = StagingArea::own(&program, &sizes.geometry).bytes();
+            (program.trunk_bytes(), card.map_or(0, |_| stage_scratch_bytes(&program, &sizes) + staging_bytes))
         }
         (None, Some(_)) => (0, peer_scratch_bytes(&spec.program.tables.banks, &layout.geometry)),
         (None, None) => (0, 0),
@@ -97,7 +98,7 @@ impl StageNeeds {
         } else {
             terrace_host_device::window_scratch_bytes(program, sizes, tokens)
         };
-        let bytes = StagingArea::new(program, &sizes.geometry).bytes() + scratch_bytes;
+        let bytes = StagingArea::borrowed(program, &sizes.geometry).bytes() + scratch_bytes;
         (bytes as u64).next_multiple_of(PLACE_ALIGN_BYTES)
     }
 

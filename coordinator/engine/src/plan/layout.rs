@@ -5,7 +5,8 @@ use std::ops::Range;
 
 use anyhow::{Result, ensure};
 use terrace_board::Geometry;
-use terrace_ids::{PAGE_TOKENS, WorkerId};
+use terrace_device::cpu_pairs;
+use terrace_ids::{PAGE_TOKENS, SMALL_WINDOW_TOKENS, WorkerId};
 use terrace_model::Spec;
 use terrace_protocol::DeviceInfo;
 use terrace_scheduler::Settings as Scheduling;
@@ -14,15 +15,15 @@ use super::cores::{self, Cores, Role};
 use crate::{CacheSize, Machine, PcieFrac, Settings};
 
 const MIN_OUTPUT_ROWS: usize = 32;
-/// Copying all of a layer's missing experts to a card pays only for long prefill chunks.
+/// A chunk of this size uses nearly every expert, so a longer one moves no more of them.
 const CARD_WINDOW_TOKENS: usize = 2048;
 /// `--prefill auto` goes up to this on a lone stage. Several stages overlap shorter chunks, and a peer's mailboxes and
 /// scratch memory grow with the window.
 const LONE_CARD_WINDOW_TOKENS: usize = 8192;
 /// A pool that lends its slots always has room for a chunk of about this size.
 const SURE_CHUNK_TOKENS: usize = 512;
-/// Above this many tokens, that copying is faster than the cpu-worker.
-const CARD_CPU_TOKENS: usize = 192;
+/// A stage keeps scratch memory for windows of up to this many tokens, so a short turn displaces no expert.
+const CARD_OWN_TOKENS: usize = 192;
 const HOST_WINDOW_TOKENS: usize = 512;
 /// An automatic cache on a `host` peer, where there is no VRAM to fill.
 const HOST_PEER_CACHE: CacheSize = CacheSize::Percent(25.0);
@@ -100,7 +101,7 @@ impl Layout {
             let banks = spec.program.banks_in(layers.clone());
             (worker, Assignment { device: device.clone(), layers, banks, cache, cores, shares_hardware })
         };
-        let geometry = geometry(settings, spec, stages.iter().any(|stage| stage.card.is_some()));
+        let geometry = geometry(settings, spec, machine, stages.iter().any(|stage| stage.card.is_some()));
         let usual_chunk_tokens =
             settings.prefill.tokens().unwrap_or(CARD_WINDOW_TOKENS.min(geometry.window_tokens));
         Ok(Self {
@@ -200,16 +201,17 @@ fn cache(settings: &Settings, worker: WorkerId, device: &Opened) -> CacheSize {
     if asked == CacheSize::Auto && device.card.is_none() { on_host } else { asked }
 }
 
-fn geometry(settings: &Settings, spec: &Spec, on_card: bool) -> Geometry {
+fn geometry(settings: &Settings, spec: &Spec, machine: &Machine, on_card: bool) -> Geometry {
     let is_lone = settings.devices.len() == 1 && settings.peer_device.is_none();
     let (window_tokens, cpu_tokens) = match (on_card, is_lone) {
-        (true, true) => (LONE_CARD_WINDOW_TOKENS, CARD_CPU_TOKENS),
-        (true, false) => (CARD_WINDOW_TOKENS, CARD_CPU_TOKENS),
+        (true, true) => (LONE_CARD_WINDOW_TOKENS, CARD_OWN_TOKENS),
+        (true, false) => (CARD_WINDOW_TOKENS, CARD_OWN_TOKENS),
         (false, _) => (HOST_WINDOW_TOKENS, usize::MAX),
     };
     let window_tokens = settings.prefill.tokens().unwrap_or(window_tokens);
     let banks = spec.program.tables.banks.len();
-    Geometry {
+    let has_floats = spec.program.tables.banks.iter().any(|bank| bank.layout.input_formats().floats);
+    let geometry = Geometry {
         stages: settings.devices.len(),
         peers: usize::from(settings.peer_device.is_some()),
         banks,
@@ -222,7 +224,19 @@ fn geometry(settings: &Settings, spec: &Spec, on_card: bool) -> Geometry {
         experts_used: spec.experts_used,
         window_tokens,
         cpu_tokens: settings.test.stream_above.unwrap_or(cpu_tokens).min(window_tokens),
+        small_tokens: window_tokens,
+        cpu_pairs: 0,
+        float_inputs: has_floats.into(),
         output_rows: (settings.parallel * settings.spec).max(MIN_OUTPUT_ROWS).min(window_tokens),
+    };
+    if !on_card && settings.test.stream_above.is_none() {
+        return geometry;
+    }
+    let small_tokens = geometry.cpu_tokens.min(SMALL_WINDOW_TOKENS);
+    Geometry {
+        small_tokens,
+        cpu_pairs: cpu_pairs(&geometry, &spec.program.tables.banks, machine.cores.len()),
+        ..geometry
     }
 }
 

@@ -38,8 +38,8 @@ pub(super) fn fill(
     }
 }
 
-/// How many of `pending_tokens` the next window takes. A window above `cpu_tokens` copies every missing expert
-/// to the card whatever its size, so a short last one is avoided: it joins this window, or the two are evened out.
+/// How many of `pending_tokens` the next window takes. A window above `cpu_tokens` reads most missing experts
+/// whatever its size, so a short last one is avoided: it joins this window, or the two are evened out.
 fn window_tokens(geometry: &Geometry, pending_tokens: usize, has_decodes: bool) -> usize {
     let (most, (shortest, longest)) = (geometry.window_tokens, SHARED_CHUNK_TOKENS);
     let usual = if has_decodes { most.min((most / 4).clamp(shortest, longest)) } else { most };

@@ -129,7 +129,7 @@ impl Scheduler {
                     self.loans.state_parked(slot, &mut self.requests, &self.residency);
                 }
             }
-            Event::Ready { worker, pull_bytes_per_second } => self.ready(worker, pull_bytes_per_second),
+            Event::Ready { worker } => self.ready(worker),
             Event::Lost(worker) => self.lost(worker),
             Event::Reaped { worker, by_itself } => self.reaped(worker, by_itself),
             Event::Released { stage, window, helper } => {
@@ -260,16 +260,13 @@ impl Scheduler {
         self.send_rounds();
         let in_flight = &mut self.pipeline.windows[index];
         let stage = in_flight.stage;
-        let link_bytes_per_second = self.workers[WorkerId::Stage(stage).index()].pull_bytes_per_second;
         in_flight.uses_peer = self.residency.use_peer();
-        let (pull_share, hit_time) = self.meter.pull_rates(&self.settings, in_flight, link_bytes_per_second);
         let window = Window {
             id: in_flight.id.0,
             sequences: in_flight.sequences.iter().map(|scheduled| scheduled.message.clone()).collect(),
             table: self.residency.take_table(stage),
             use_peer: in_flight.uses_peer,
-            pull_share,
-            hit_time,
+            pull_share: self.settings.pull_shares.get(stage).copied().flatten(),
             wait_for_copies: self.residency.wait_for_copies(),
             is_awaited: self.settings.may_poll
                 && self.meter.cpu_rests

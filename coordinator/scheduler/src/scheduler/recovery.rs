@@ -17,9 +17,8 @@ impl Scheduler {
         self.workers[worker.index()].presence
     }
 
-    pub(super) fn ready(&mut self, worker: WorkerId, pull_bytes_per_second: f64) {
-        self.workers[worker.index()] =
-            Worker { presence: Presence::Ready, pull_bytes_per_second, ..Worker::default() };
+    pub(super) fn ready(&mut self, worker: WorkerId) {
+        self.workers[worker.index()] = Worker { presence: Presence::Ready, ..Worker::default() };
         self.residency.worker_ready(worker);
     }
 

@@ -18,7 +18,6 @@ pub(super) enum Presence {
 #[derive(Clone, Default)]
 pub(super) struct Worker {
     pub presence: Presence,
-    pub pull_bytes_per_second: f64,
     /// The requests and positions that it was running when it was lost.
     pub suspects: BTreeMap<RequestId, Range<usize>>,
 }

@@ -18,9 +18,7 @@ use crate::{Action, Event, RequestId, SamplingJob, Scheduler, Settings, WindowRe
 
 const EXPERTS: usize = 4;
 const BLOB_BYTES: u64 = 1024;
-/// The cpu-worker reads a blob in a microsecond, and a stage a third as fast.
 const CPU_EXPERT_NS: u64 = 1000;
-const LINK_BYTES_PER_SECOND: f64 = 1.024e9 / 3.0;
 
 pub fn settings(stages: usize) -> Settings {
     let geometry = Geometry {
@@ -35,6 +33,9 @@ pub fn settings(stages: usize) -> Settings {
         experts_used: 1,
         window_tokens: 48,
         cpu_tokens: 16,
+        small_tokens: 16,
+        cpu_pairs: 256,
+        float_inputs: 1,
         output_rows: 12,
     };
     Settings::new(geometry, 512, 16, BLOB_BYTES)
@@ -295,7 +296,7 @@ impl Rig {
 
     fn restart(&mut self, worker: WorkerId) {
         let Some(by_itself) = self.away.remove(&worker).unwrap() else {
-            return self.handle(Event::Ready { worker, pull_bytes_per_second: LINK_BYTES_PER_SECOND });
+            return self.handle(Event::Ready { worker });
         };
         self.away.insert(worker, None);
         self.held.retain(|(.., helper)| helper.worker() != worker);
@@ -430,8 +431,6 @@ impl Rig {
             hits: tokens.len() as u32,
             cpu_experts: 2,
             cpu_busy_ns: 2 * CPU_EXPERT_NS,
-            timed_hits: 4,
-            timed_hits_ns: CPU_EXPERT_NS,
             draft_ns: draft_layer_ns,
             proposing_ns: draft_layer_ns,
             proposing_passes,

@@ -111,17 +111,6 @@ fn a_second_turn_reuses_the_full_pages_of_the_first_until_a_stage_is_lost() {
 }
 
 #[test]
-fn the_pull_share_is_fixed_or_follows_the_measured_rates() {
-    for (pull_shares, share, hit_time) in [(vec![Some(0.6)], 0.6, 0.0), (vec![None], 0.8 / (0.8 + 3.0), 0.25)]
-    {
-        let mut rig = Rig::new(Settings { pull_shares, ..settings(1) }, 1);
-        rig.serve(|| [greedy(1, 5, 20)]);
-        let last = rig.windows.last().unwrap();
-        assert!((last.pull_share - share).abs() + (last.hit_time - hit_time).abs() < 1e-6, "{last:?}");
-    }
-}
-
-#[test]
 fn the_status_shows_prefill_progress_and_kv_use() {
     let mut rig = Rig::new(settings(1), 1);
     let id = rig.submit(greedy(1, 300, 20));

@@ -111,7 +111,6 @@ impl World<'_> {
 
     fn start(&mut self, worker: WorkerId) -> Checked {
         self.processes[worker.index()] = Process::new(worker, Phase::Serving, self.scenario);
-        let pull_bytes_per_second = self.random.pick(&[0.0, 4e10]);
-        self.handle(Event::Ready { worker, pull_bytes_per_second })
+        self.handle(Event::Ready { worker })
     }
 }

@@ -123,7 +123,7 @@ impl<'a> World<'a> {
     /// Runs until nothing can move, and then checks that nothing is left to do.
     pub fn run(&mut self) -> Checked {
         for &worker in &self.workers {
-            self.scheduler.handle(self.now_ns, Event::Ready { worker, pull_bytes_per_second: 4e10 });
+            self.scheduler.handle(self.now_ns, Event::Ready { worker });
         }
         self.carry_out_actions()?;
         let actors = self.actors();

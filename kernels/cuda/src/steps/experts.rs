@@ -4,7 +4,7 @@ use terrace_ids::TableEntry;
 use terrace_program::steps::{ExpertGroups, Experts, FeedForward, Route, RoutingRule, Scoring};
 
 use super::product::{ExpertBuffers, ExpertWork, Form};
-use crate::args::{Activations, Counters, Item, MOST_LOADS, Pick, WindowDescriptor};
+use crate::args::{Activations, Counters, Item, MOST_LOADS, Pick, Prefetch, Staged, WindowDescriptor};
 use crate::lowering::Lowering;
 use crate::shared::shared;
 use crate::unit::{Source, device_files};
@@ -45,6 +45,13 @@ shared! {
         pairs: Ptr<u32>,
         loads: u32,
         item_tokens: u32,
+        /// As in `PinnedStaging`, for this bank. These three are null in a small window.
+        staged: Ptr<Staged>,
+        reported_uses: Ptr<u32>,
+        routed: Ptr<u32>,
+        /// On the card, and in pinned memory.
+        prefetches: Ptr<Prefetch>,
+        prefetch_requests: Ptr<u64>,
         /// Null without a forecast.
         forecast_logits: Ptr<f32>,
         forecast_bias: Ptr<f32>,
@@ -59,9 +66,6 @@ shared! {
 
 /// A write across the link delays the next kernel, so a small window shows its progress once in this many exchanges.
 const PROGRESS_EXCHANGES: usize = 16;
-
-/// With staged experts a launch has a part of the items, so it gets this many times fewer blocks.
-const STAGED_GRID_DIVISOR: usize = 6;
 
 fn dispatch_threads(experts: usize) -> usize {
     experts.next_multiple_of(32).max(256)
@@ -80,7 +84,7 @@ fn unit(experts: usize, used: usize, scoring: Scoring) -> Unit {
         ("GROUPS_USED", groups.used),
         ("DISPATCH_THREADS", dispatch_threads(experts)),
     ];
-    Unit::new(&SOURCE, &["pick_experts", "dispatch"], constants)
+    Unit::new(&SOURCE, &["pick_experts", "report_routing", "dispatch"], constants)
 }
 
 impl Lowering<'_> {
@@ -107,14 +111,18 @@ impl Lowering<'_> {
         let scoring =
             route.map(|route| route.rule.scoring).or(step.forecast.map(|forecast| forecast.scoring));
         let unit = unit(step.bank.experts, step.used, scoring.unwrap_or(Scoring::Softmax));
-        if let Some(route) = route.take_if(|_| !self.shape.is_small()) {
+        if let Some(route) = route.take_if(|_| !self.shape.is_small() || self.shape.stages_experts) {
             self.route(route);
         }
         let (Experts { bank, used, .. }, tokens) = (step, self.shape.tokens);
         let form = Form::of_experts(&bank.layout, tokens, used, bank.experts);
         let buffers = ExpertBuffers::new(&mut self.workspace, &[bank], tokens, used);
         let args = self.dispatch_args(route, step, form, &buffers);
-        self.launch([unit.launch("dispatch", [1; 3], dispatch_threads(bank.experts), args)]);
+        let launch = |kernel| unit.launch(kernel, [1; 3], dispatch_threads(bank.experts), args);
+        if self.shape.stages_experts {
+            self.commands.push(Command::ShareMisses { bank, report: launch("report_routing") });
+        }
+        self.launch([launch("dispatch")]);
 
         let work = ExpertWork {
             form,
@@ -124,17 +132,19 @@ impl Lowering<'_> {
             multiprocessors: self.multiprocessors,
         };
         let most_items = (tokens * used).min(bank.experts + tokens * used / form.tokens());
-        let items = most_items
-            / if self.shape.stages_experts && form != Form::Gemv { STAGED_GRID_DIVISOR } else { 1 };
-        let [gate_up, down] = buffers.launches(work, 0, items);
+        let [gate_up, down] = buffers.launches(work, 0, most_items);
         self.launch([gate_up]);
         if let Some(shared) = shared {
             self.feed_forward(shared, true);
         }
         self.launch([down]);
         if self.shape.stages_experts {
-            let launches = Box::new(move |load| buffers.launches(work, load, items));
-            self.commands.push(Command::StagedExperts { bank: bank.index, launches });
+            self.commands.push(Command::StagedExperts(Box::new(move |load, tokens| {
+                match tokens.iter().map(|&tokens| (tokens as usize).div_ceil(form.tokens())).sum() {
+                    0 => Vec::new(),
+                    items => buffers.launches(work, load, items).into(),
+                }
+            })));
         }
     }
 
@@ -148,6 +158,7 @@ impl Lowering<'_> {
     ) -> DispatchArgs {
         let (Experts { input, picks, bank, forecast, .. }, tokens) = (step, self.shape.tokens);
         let shows_progress = !self.shape.is_small() || self.exchanges.is_multiple_of(PROGRESS_EXCHANGES);
+        let (pinned, is_large) = (self.at.pinned, self.shape.stages_experts);
         let picked = RouteArgs { picks: self.value(picks), tokens: tokens as u32, ..RouteArgs::default() };
         DispatchArgs {
             route: route.map_or(picked, |route| self.route_args(route)),
@@ -164,8 +175,13 @@ impl Lowering<'_> {
             items: buffers.items,
             bounds: buffers.bounds,
             pairs: buffers.pairs,
-            loads: if self.shape.stages_experts { MOST_LOADS as u32 } else { 0 },
+            loads: if is_large { MOST_LOADS as u32 } else { 0 },
             item_tokens: form.tokens() as u32,
+            staged: pinned.staged.only_if(is_large),
+            reported_uses: pinned.uses.skip(bank.expert_numbers().start).only_if(is_large),
+            routed: pinned.routed.only_if(is_large),
+            prefetches: self.at.card.prefetches,
+            prefetch_requests: pinned.prefetches,
             forecast_logits: self.floats(forecast.map(|forecast| forecast.logits)),
             forecast_bias: self.vector(forecast.and_then(|forecast| forecast.scoring.bias())),
             forecast_bank: forecast.map_or(0, |forecast| forecast.bank as u32),

@@ -23,6 +23,7 @@ shared! {
         exchange: u32,
         /// The stream has waited for the helpers, between the times in `Counters::marks_ns`.
         stream_waits: u32,
+        has_waited: u32,
     }
 
     /// The pointers of the steps that are not fused in are null.
@@ -68,6 +69,9 @@ shared! {
     }
 }
 
+/// The most blocks of `update_residual` that wait for the helpers themselves.
+const WAITING_BLOCKS: usize = 4;
+
 fn hyper_unit(branches: usize) -> Unit {
     static SOURCE: Source = Source { name: "hyper", declarations, text: device_files!("hyper.cu") };
     Unit::new(&SOURCE, &["hyper_down", "hyper_mix"], vec![("BRANCHES", branches)])
@@ -97,7 +101,7 @@ impl Lowering<'_> {
             ("EXPERTS_USED", combine.map_or(0, |combine| combine.used)),
             ("SHARED_EXPERT", combine.is_some_and(|combine| combine.shared.is_some()).into()),
         ];
-        let args = ResidualArgs {
+        let mut args = ResidualArgs {
             window: self.lists.window,
             residual: self.floats(residual),
             combine: combine.map(|combine| self.end_exchange(combine)).unwrap_or_default(),
@@ -113,7 +117,11 @@ impl Lowering<'_> {
         };
         // Even with no rows, a block must wait for the helpers.
         let rows = self.rows(gather.map_or(whole, |step| step.out)).max(combine.is_some().into());
-        let unit = Unit::new(&SOURCE, &["update_residual"], constants);
+        let unit = Unit::new(&SOURCE, &["await_exchange", "update_residual"], constants);
+        if combine.is_some() && rows > WAITING_BLOCKS {
+            self.launch([unit.launch("await_exchange", [1; 3], 1, args)]);
+            args.combine.has_waited = 1;
+        }
         self.launch([unit.launch("update_residual", [rows, 1, 1], NORM_THREADS, args)]);
     }
 
@@ -136,6 +144,7 @@ impl Lowering<'_> {
             shared_gates: self.floats(shared.and_then(|shared| shared.gate)),
             exchange: exchange as u32,
             stream_waits: helpers.len() as u32,
+            has_waited: 0,
         }
     }
 

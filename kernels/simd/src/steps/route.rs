@@ -105,9 +105,9 @@ impl Kernels {
                 // SAFETY: each token has its own row.
                 let sums = unsafe { sums.part_mut(token * hidden, hidden) };
                 sums.fill(0.0);
-                for (pair, pick) in picks.iter().enumerate().skip(token * used).take(used) {
+                for pick in &picks[token * used..][..used] {
                     let rows = helper_rows.get(pick.owner as usize).unwrap_or(&own_rows);
-                    add_weighted(sums, pick.weight, &rows[pair * hidden..]);
+                    add_weighted(sums, pick.weight, &rows[pick.row as usize * hidden..]);
                 }
                 if let Some((gates, rows)) = shared {
                     add_weighted(
@@ -132,7 +132,7 @@ fn pick_largest(logits: &[f32], picks: &mut [Pick]) {
             place -= 1;
         }
         if let Some(pick) = picks.get_mut(place) {
-            *pick = Pick { expert: expert as u32, weight: logit, owner: 0 };
+            *pick = Pick { expert: expert as u32, weight: logit, ..Pick::default() };
         }
     }
 }

@@ -14,6 +14,9 @@ const GEOMETRY: Geometry = Geometry {
     experts_used: 2,
     window_tokens: 8,
     cpu_tokens: 4,
+    small_tokens: 4,
+    cpu_pairs: 0,
+    float_inputs: 1,
     output_rows: 2,
 };
 
@@ -39,13 +42,21 @@ fn an_order_crosses_two_mappings_and_a_bad_one_is_refused() {
     });
     let (mailbox, values) = (board.mailbox(1, 5, Helper::Peer), [1.5; 32]);
     let job = Job { expert: 3, place: Place::Peer(0).word(), first: 0, count: 1 };
-    let posting = Posting { bank: 1, tokens: 1, jobs: &[job], pairs: &[1], blocks: &[], floats: &values };
+    let posting = Posting {
+        bank: 1,
+        tokens: 1,
+        experts_used: 2,
+        jobs: &[job],
+        pairs: &[1],
+        blocks: &[],
+        floats: &values,
+    };
     assert!(mailbox.doorbell().arm(5));
     mailbox.open();
     // SAFETY: this thread is the stage, and posts again only after the rows are dropped.
     unsafe {
         mailbox.post(5, 2, &posting);
-        assert_eq!(mailbox.wait_rows(2, 1, Backoff::new(true)).unwrap()[32..], [-1.5; 32]);
+        assert_eq!(mailbox.wait_rows(2, Backoff::new(true)).unwrap()[32..64], [-1.5; 32]);
         mailbox.post(5, 3, &Posting { bank: 2, pairs: &[2], ..posting });
     }
     assert_eq!(helper.join().unwrap(), "the order for bank 2 is out of range");

@@ -1,0 +1,100 @@
+//! What a stage has measured of itself, its link and the cpu-worker.
+
+use terrace_board::Geometry;
+use terrace_program::{Bank, StageProgram};
+
+use crate::{Costs, Counters, CpuTime};
+
+/// The share of the link that a small window counts on, since swaps use it too.
+const LINK_WORTH: f32 = 0.8;
+/// Assumed, in bytes a nanosecond, of copies from memory that could not be pinned, and of reading the model file.
+const UNPINNED_RATE: f32 = 6.0;
+const FILE_RATE: f32 = 1.5;
+/// From a forecast to the start of its first copy.
+const PREFETCH_DELAY_NS: f32 = 15e3;
+/// How far a small pass moves an estimate, and how far one exchange of a large pass does.
+const SMALL_GAIN: f32 = 0.05;
+const LARGE_GAIN: f32 = 0.5;
+/// Earlier prompts weigh as this many pairs in an expert's expected share.
+const REMEMBERED_PAIRS: f32 = 4096.0;
+
+pub struct Rates {
+    /// In bytes a nanosecond; 0 if the stage cannot read the store in place.
+    link: f32,
+    mean_expert_bytes: f32,
+    hit_ns: f32,
+    /// From one exchange of a small pass to the next, on a card.
+    layer_ns: f32,
+    /// A small order is mostly waiting for RAM, and has been forecast, so the two are learned apart.
+    small_orders: CpuTime,
+    pub(crate) large_orders: CpuTime,
+    /// For each expert of the model: its share of its bank's pairs in recent prompts.
+    pub(crate) shares: Vec<f32>,
+}
+
+impl Rates {
+    pub fn of_stage(program: &StageProgram, geometry: &Geometry, link_bytes_per_second: f64) -> Self {
+        Self::new(&program.tables.banks[program.banks()], geometry, link_bytes_per_second)
+    }
+
+    pub(crate) fn new(banks: &[Bank], geometry: &Geometry, link_bytes_per_second: f64) -> Self {
+        let bytes = banks.iter().map(|bank| bank.layout.bytes).sum::<usize>() / banks.len().max(1);
+        Self {
+            link: (link_bytes_per_second / 1e9) as f32,
+            mean_expert_bytes: bytes as f32,
+            hit_ns: 0.0,
+            layer_ns: 0.0,
+            small_orders: CpuTime::new(bytes, SMALL_GAIN),
+            large_orders: CpuTime::new(bytes, LARGE_GAIN),
+            shares: vec![1.0 / geometry.experts as f32; geometry.banks * geometry.experts],
+        }
+    }
+
+    fn pull_ns(&self) -> f32 {
+        self.mean_expert_bytes / (LINK_WORTH * self.link)
+    }
+
+    pub fn small_costs(&self) -> Costs {
+        let CpuTime { expert_ns, token_ns, .. } = self.small_orders;
+        Costs { hit: self.hit_ns, link: self.pull_ns(), cpu: expert_ns, cpu_token: token_ns }
+    }
+
+    /// For a bank of whose misses this share is in the model file.
+    pub(crate) fn large_costs(&self, bank: &Bank, in_file: f32) -> Costs {
+        let CpuTime { expert_ns, token_ns, .. } = self.large_orders;
+        let rate = if self.link > 0.0 { self.link } else { UNPINNED_RATE };
+        let link = bank.layout.bytes as f32 * (1.0 / rate + in_file / FILE_RATE);
+        Costs { hit: 0.0, link, cpu: expert_ns, cpu_token: token_ns }
+    }
+
+    /// How many experts can cross the link between a forecast and its bank.
+    pub fn prefetches(&self) -> usize {
+        ((self.layer_ns - PREFETCH_DELAY_NS) / self.pull_ns()) as usize
+    }
+
+    /// Learns from a small main pass through this many banks, for which the cpu-worker worked this long.
+    pub fn observe_small(&mut self, counters: &Counters, banks: usize, cpu_busy_ns: u64) {
+        let follow = |mean: &mut f32, ns: u64, count: usize| {
+            let new = ns as f32 / count as f32;
+            match count {
+                0 => {}
+                _ if *mean == 0.0 => *mean = new,
+                _ => *mean += SMALL_GAIN * (new.min(4.0 * *mean) - *mean),
+            }
+        };
+        follow(&mut self.hit_ns, counters.timed_hits_ns, counters.timed_hits as usize);
+        follow(&mut self.layer_ns, counters.card_ns, banks);
+        // A read from the file says nothing about the speed of the CPU.
+        if counters.file_reads == 0 && counters.cpu_experts + counters.pulled_experts > 0 {
+            self.small_orders.observe(counters.cpu_experts, counters.cpu_pairs, cpu_busy_ns);
+        }
+    }
+
+    /// Learns from a large pass's tokens for each of a bank's experts.
+    pub(crate) fn observe_uses(&mut self, bank: &Bank, uses: &[u32]) {
+        let pairs = uses.iter().sum::<u32>() as f32;
+        for (share, &tokens) in self.shares[bank.expert_numbers()].iter_mut().zip(uses) {
+            *share = (*share * REMEMBERED_PAIRS + tokens as f32) / (REMEMBERED_PAIRS + pairs);
+        }
+    }
+}
