@@ -148,7 +148,7 @@ fn a_forecast_is_heard_once_unless_its_order_has_come() {
         experts: 1,
         experts_used: 1,
         window_tokens: 1,
-        cpu_tokens: 1,
+        own_tokens: 1,
         small_tokens: 1,
         cpu_pairs: 0,
         float_inputs: 1,

@@ -91,7 +91,7 @@ pub struct TestSettings {
     pub simd: Simd,
     /// The pool of a stage with an automatic cache, on `host` too, has only this much more than the requests need.
     pub pool_spare: Option<Bytes>,
-    /// Experts are streamed for windows of more tokens than this.
+    /// Windows of more tokens than this borrow a workspace. With it, `host` stages experts as a card does.
     pub stream_above: Option<usize>,
     /// Each card drops the landing signals of its n-th round.
     pub lose_signal: Option<u32>,

@@ -71,12 +71,12 @@ impl Settings {
         let Some(fitting) = self.pools.iter().map(|pool| pool.workspaces_beside(pages)).min() else {
             return self.geometry.window_tokens;
         };
-        self.chunk_tokens.iter().take(fitting).next_back().copied().unwrap_or(self.geometry.cpu_tokens)
+        self.chunk_tokens.iter().take(fitting).next_back().copied().unwrap_or(self.geometry.own_tokens)
     }
 
     /// The smallest workspace for a window of this many tokens, if it needs one.
     fn chunk_for(&self, tokens: usize) -> Option<usize> {
-        (tokens > self.geometry.cpu_tokens).then(|| self.chunk_tokens.partition_point(|&most| most < tokens))
+        (tokens > self.geometry.own_tokens).then(|| self.chunk_tokens.partition_point(|&most| most < tokens))
     }
 
     pub(crate) fn workspace(&self, stage: usize, tokens: usize) -> Option<Workspace> {
@@ -175,7 +175,7 @@ impl Loans {
         let Settings { geometry, pools, .. } = &self.settings;
         let goes_on = || {
             let mut running = requests.running.values();
-            running.any(|sequence| sequence.known_end() > sequence.committed_tokens + geometry.cpu_tokens)
+            running.any(|sequence| sequence.known_end() > sequence.committed_tokens + geometry.own_tokens)
         };
         let kept =
             self.workspace.filter(|&chunk| self.is_clear_of_pages(chunk) && (self.is_awaited || goes_on()));

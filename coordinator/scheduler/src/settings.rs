@@ -16,7 +16,7 @@ pub struct Settings {
     pub resident_pages: usize,
     /// For each stage. With none, nothing is borrowed.
     pub pools: Vec<PoolLayout>,
-    /// The sizes of window above `Geometry::cpu_tokens` that there is a workspace for, in rising order.
+    /// The sizes of window above `Geometry::own_tokens` that there is a workspace for, in rising order.
     pub chunk_tokens: Vec<usize>,
     /// Each holds one recurrent state. Zero for a model without any; otherwise at least two for each running request.
     /// With sliding windows each holds a page instead, and there are at least `sliding_slots_for`.
@@ -32,8 +32,6 @@ pub struct Settings {
     pub has_draft_layer: bool,
     /// The most that is kept of pictures' embeddings, unless the next windows need more.
     pub embedding_bytes: usize,
-    /// The mean size of an expert.
-    pub expert_bytes: u64,
     /// The most requests that run at once.
     pub parallel: usize,
     /// The most requests that wait for their turn.
@@ -65,7 +63,7 @@ impl Settings {
     pub const DEFAULT_PIPELINE_WINDOWS: usize = 2;
     pub const DEFAULT_PIPELINE_THETA: f32 = 0.2;
 
-    pub fn new(geometry: Geometry, context_tokens: usize, kv_pages: usize, expert_bytes: u64) -> Self {
+    pub fn new(geometry: Geometry, context_tokens: usize, kv_pages: usize) -> Self {
         Self {
             geometry,
             context_tokens,
@@ -80,7 +78,6 @@ impl Settings {
             history_tokens: 0,
             has_draft_layer: false,
             embedding_bytes: Self::EMBEDDING_BYTES,
-            expert_bytes,
             parallel: Self::DEFAULT_PARALLEL,
             queue_limit: Self::DEFAULT_QUEUE_LIMIT,
             spec_tokens: Self::DEFAULT_SPEC_TOKENS,

@@ -271,11 +271,11 @@ fn settings(sizing: &Sizing, window_tokens: usize, kv_pages: usize) -> Settings 
         experts: sizing.experts_per_bank,
         experts_used: 1,
         window_tokens,
-        cpu_tokens: 16,
+        own_tokens: 16,
         small_tokens: 16,
         cpu_pairs: 256,
         float_inputs: 1,
         output_rows: 12,
     };
-    Settings::new(geometry, CONTEXT_PAGES * PAGE_TOKENS, kv_pages, UNIT_BYTES)
+    Settings::new(geometry, CONTEXT_PAGES * PAGE_TOKENS, kv_pages)
 }

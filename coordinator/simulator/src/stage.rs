@@ -78,7 +78,7 @@ impl Stage {
         let fits =
             (1..=self.geometry.window_tokens).contains(&tokens) && outputs <= self.geometry.output_rows;
         window_rule(fits, id, "it is empty or too large")?;
-        let room = window.workspace.map_or(self.geometry.cpu_tokens, |workspace| workspace.tokens as usize);
+        let room = window.workspace.map_or(self.geometry.own_tokens, |workspace| workspace.tokens as usize);
         window_rule(tokens <= room, id, "it lacks a workspace")?;
         for scheduled in sequences {
             let further = scheduled.drafting.as_ref().map_or(0, |drafting| drafting.depth as usize - 1);

@@ -38,7 +38,7 @@ impl Sizes {
 
     /// The most tokens in a window that runs in the runner's own scratch memory. A larger one borrows a workspace.
     pub fn own_tokens(&self) -> usize {
-        self.geometry.cpu_tokens.min(self.geometry.window_tokens)
+        self.geometry.own_tokens.min(self.geometry.window_tokens)
     }
 
     /// How many elements one of a program's caches has, and the bytes of each.

@@ -147,7 +147,7 @@ fn geometry(case: &Case) -> Geometry {
         experts: routed.map_or(1, |step| step.bank.experts),
         experts_used: routed.map_or(1, |step| step.used),
         window_tokens,
-        cpu_tokens: OWN_TOKENS,
+        own_tokens: OWN_TOKENS,
         small_tokens: SMALL_WINDOW_TOKENS,
         cpu_pairs: CPU_PAIRS,
         float_inputs: 1,

@@ -30,7 +30,7 @@ pub struct Geometry {
     /// The most tokens in a window.
     pub window_tokens: usize,
     /// The most tokens in a window that borrows no workspace.
-    pub cpu_tokens: usize,
+    pub own_tokens: usize,
     /// The most tokens in a *small* window, whose misses a stage reads in place if at all. A larger one stages them.
     pub small_tokens: usize,
     /// The most pairs of a token and an expert that the cpu-worker takes in one exchange of a larger window.

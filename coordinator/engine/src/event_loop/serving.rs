@@ -67,9 +67,6 @@ pub fn scheduling(
     parking: ParkingPlan,
     plan: &MemoryPlan,
 ) -> terrace_scheduler::Settings {
-    let banks = &spec.program.tables.banks;
-    let blob_bytes: usize = banks.iter().map(|bank| bank.layout.bytes).sum();
-    let expert_bytes = (blob_bytes / banks.len()) as u64;
     terrace_scheduler::Settings {
         resident_pages: layout.resident_pages,
         pools: plan.pools.iter().map(|pool| pool.layout.clone()).collect(),
@@ -93,12 +90,7 @@ pub fn scheduling(
             .values()
             .filter(|part| !part.layers.is_empty())
             .all(|stage| stage.device.card.is_some() && !stage.shares_hardware),
-        ..terrace_scheduler::Settings::new(
-            layout.geometry,
-            layout.context_tokens,
-            layout.kv_pages,
-            expert_bytes,
-        )
+        ..terrace_scheduler::Settings::new(layout.geometry, layout.context_tokens, layout.kv_pages)
     }
 }
 

@@ -90,7 +90,7 @@ impl StageNeeds {
     /// The staging buffers and the scratch memory of a window of up to this many tokens.
     pub fn workspace_bytes(&self, tokens: usize) -> u64 {
         let Self { program, sizes, .. } = self;
-        if tokens <= sizes.geometry.cpu_tokens {
+        if tokens <= sizes.geometry.own_tokens {
             return 0;
         }
         let scratch_bytes = if self.is_card {

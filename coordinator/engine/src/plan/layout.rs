@@ -128,12 +128,12 @@ impl Layout {
     /// The sizes of window that a workspace can be borrowed for, in rising order: the largest, its half and so on, and
     /// between the larger of those one more.
     pub(super) fn chunk_tokens(&self) -> Vec<usize> {
-        let Geometry { window_tokens, cpu_tokens, .. } = self.geometry;
+        let Geometry { window_tokens, own_tokens, .. } = self.geometry;
         let halves = std::iter::successors(Some(window_tokens), |&tokens| Some(tokens.div_ceil(2)));
         let with_between =
             |tokens: usize| [Some(tokens), (tokens >= CARD_WINDOW_TOKENS).then_some(tokens / 4 * 3)];
         let falling = halves.flat_map(with_between).flatten();
-        let mut sizes: Vec<_> = falling.take_while(|&tokens| tokens > cpu_tokens).collect();
+        let mut sizes: Vec<_> = falling.take_while(|&tokens| tokens > own_tokens).collect();
         sizes.reverse();
         sizes
     }
@@ -203,7 +203,7 @@ fn cache(settings: &Settings, worker: WorkerId, device: &Opened) -> CacheSize {
 
 fn geometry(settings: &Settings, spec: &Spec, machine: &Machine, on_card: bool) -> Geometry {
     let is_lone = settings.devices.len() == 1 && settings.peer_device.is_none();
-    let (window_tokens, cpu_tokens) = match (on_card, is_lone) {
+    let (window_tokens, own_tokens) = match (on_card, is_lone) {
         (true, true) => (LONE_CARD_WINDOW_TOKENS, CARD_OWN_TOKENS),
         (true, false) => (CARD_WINDOW_TOKENS, CARD_OWN_TOKENS),
         (false, _) => (HOST_WINDOW_TOKENS, usize::MAX),
@@ -223,7 +223,7 @@ fn geometry(settings: &Settings, spec: &Spec, machine: &Machine, on_card: bool) 
         experts: spec.experts,
         experts_used: spec.experts_used,
         window_tokens,
-        cpu_tokens: settings.test.stream_above.unwrap_or(cpu_tokens).min(window_tokens),
+        own_tokens: settings.test.stream_above.unwrap_or(own_tokens).min(window_tokens),
         small_tokens: window_tokens,
         cpu_pairs: 0,
         float_inputs: has_floats.into(),
@@ -232,7 +232,7 @@ fn geometry(settings: &Settings, spec: &Spec, machine: &Machine, on_card: bool) 
     if !on_card && settings.test.stream_above.is_none() {
         return geometry;
     }
-    let small_tokens = geometry.cpu_tokens.min(SMALL_WINDOW_TOKENS);
+    let small_tokens = geometry.own_tokens.min(SMALL_WINDOW_TOKENS);
     Geometry {
         small_tokens,
         cpu_pairs: cpu_pairs(&geometry, &spec.program.tables.banks, machine.cores.len()),

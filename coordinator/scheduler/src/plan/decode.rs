@@ -212,8 +212,8 @@ impl DecodePlanner {
     fn room(&self, steps: usize, prefills: usize) -> usize {
         let geometry = &self.settings.geometry;
         let mut limit = GRAPH_TOKENS.max(self.settings.spec_tokens).min(self.most_tokens());
-        if steps <= geometry.cpu_tokens {
-            limit = limit.min(geometry.cpu_tokens);
+        if steps <= geometry.own_tokens {
+            limit = limit.min(geometry.own_tokens);
         }
         limit.saturating_sub(steps + prefills)
     }

@@ -38,14 +38,14 @@ pub(super) fn fill(
     }
 }
 
-/// How many of `pending_tokens` the next window takes. A window above `cpu_tokens` reads most missing experts
+/// How many of `pending_tokens` the next window takes. A window above `own_tokens` reads most missing experts
 /// whatever its size, so a short last one is avoided: it joins this window, or the two are evened out.
 fn window_tokens(geometry: &Geometry, pending_tokens: usize, has_decodes: bool) -> usize {
     let (most, (shortest, longest)) = (geometry.window_tokens, SHARED_CHUNK_TOKENS);
     let usual = if has_decodes { most.min((most / 4).clamp(shortest, longest)) } else { most };
     if pending_tokens <= most.min(usual + usual / 2) {
         pending_tokens
-    } else if (geometry.cpu_tokens + 1..usual).contains(&(pending_tokens - usual)) {
+    } else if (geometry.own_tokens + 1..usual).contains(&(pending_tokens - usual)) {
         pending_tokens.div_ceil(2)
     } else {
         usual

@@ -32,13 +32,13 @@ pub fn settings(stages: usize) -> Settings {
         experts: EXPERTS,
         experts_used: 1,
         window_tokens: 48,
-        cpu_tokens: 16,
+        own_tokens: 16,
         small_tokens: 16,
         cpu_pairs: 256,
         float_inputs: 1,
         output_rows: 12,
     };
-    Settings::new(geometry, 512, 16, BLOB_BYTES)
+    Settings::new(geometry, 512, 16)
 }
 
 struct Stage {

@@ -10,7 +10,7 @@ use crate::Settings;
 /// A context of 16 pages, which windows of `window_tokens` see two pages of.
 fn long(stages: usize, window_tokens: usize) -> Settings {
     let geometry = Geometry { window_tokens, ..settings(stages).geometry };
-    let usual = Settings::new(geometry, 2048, 40, settings(stages).expert_bytes);
+    let usual = Settings::new(geometry, 2048, 40);
     sliding(2, Settings { parallel: 2, spec_min_p: 0.0, ..usual })
 }
 

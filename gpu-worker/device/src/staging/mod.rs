@@ -26,13 +26,13 @@ const WEIGHTS_PER_BYTE: usize = 6;
 
 /// `Geometry::cpu_pairs`: about what this many cores compute while the slowest link moves the other misses.
 pub fn cpu_pairs(geometry: &Geometry, banks: &[Bank], cores: usize) -> usize {
-    let Geometry { experts_used, window_tokens, cpu_tokens, .. } = *geometry;
+    let Geometry { experts_used, window_tokens, own_tokens, .. } = *geometry;
     let of_bank = |&Bank { experts, layout, .. }: &Bank| {
         let weights = 3 * layout.gate.rows * layout.gate.cols;
         (WEIGHTS_PER_BYTE * cores * experts * layout.bytes).div_ceil(weights)
     };
     let most = banks.iter().map(of_bank).fold(0, usize::max);
-    most.clamp(cpu_tokens * experts_used, window_tokens * experts_used)
+    most.clamp(own_tokens * experts_used, window_tokens * experts_used)
 }
 
 /// Where an expert is in the staging buffers: a `Place::word`, or 0 if it is not there, and its load, from 1.

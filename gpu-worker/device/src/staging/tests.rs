@@ -28,7 +28,7 @@ impl Layer {
             experts,
             experts_used: used,
             window_tokens: 8192,
-            cpu_tokens: 192,
+            own_tokens: 192,
             ..bytemuck::Zeroable::zeroed()
         };
         Self {

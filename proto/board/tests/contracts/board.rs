@@ -13,7 +13,7 @@ const GEOMETRY: Geometry = Geometry {
     experts: 4,
     experts_used: 2,
     window_tokens: 8,
-    cpu_tokens: 4,
+    own_tokens: 4,
     small_tokens: 4,
     cpu_pairs: 0,
     float_inputs: 1,
