@@ -96,7 +96,7 @@ HELD = held_to_small_card()
 # Strata's usual line, but for its reserve, which HELD gives.
 STRATA = (
     f"--expert-cache auto --prefill auto --spec 4 --spec-min-p 0.7 {MTP} --max-context 131072 --kv int8"
-    " --kv-resident 32768 --pcie-frac 0.55 --ple-io direct"
+    " --kv-resident 32768 --pcie-frac 0.55 --ple-io direct --vision"
 )
 
 CONFIGURATIONS = {
