@@ -31,7 +31,7 @@ from rival import serve_rival
 from serving import Server, serve
 from standings import Standings, short
 
-LOG_LINES, SETTLE_SECONDS = 25, 15
+LOG_LINES = 25
 # The first count is of an automatic cache, which lends to the KV cache, and the second of one with a fixed size.
 EXPERTS_ON_CARD = (r"holds (\d+) experts in a conversation", r"cache for (\d+) of")
 
@@ -132,7 +132,7 @@ class Session:
         with self.step(server):
             warm_up(server, chain)
         if not setup.is_rival:
-            yield {"settled_s": wait_until_idle(server.pid, min(SETTLE_SECONDS, self.patience()))}
+            yield {"settled_s": wait_until_idle(server.pid, min(self.arguments.settle, self.patience()))}
         for name in self.measurements(setup):
             for run in range(1 if name in ONCE else self.arguments.runs):
                 if self.patience() <= 0:
@@ -202,6 +202,7 @@ def parse_arguments() -> argparse.Namespace:
         add(flag, nargs="+", default=[], choices=MEASUREMENTS, metavar="MEASUREMENT", help=text)
     add("--runs", type=int, default=2, choices=range(1, MOST_RUNS + 1), help=f"but one of {', '.join(sorted(ONCE))}")
     add("--ram", action="store_true", help="also measure each server's RAM, which takes a while")
+    add("--settle", type=float, default=15, help="the most seconds that Terrace gets to come to rest after a start")
     add("--limit", type=float, default=86400, help="the seconds after which only the table is printed")
     add("--step-limit", type=float, default=400, help="the seconds that a start or a measurement may take")
     add("--out", type=Path, default=Path("figures.jsonl"), help="the figures are added to it, as lines of JSON")

@@ -155,7 +155,7 @@ def main() -> None:
     parser.add_argument("terrace", help="the binary")
     parser.add_argument("source", type=Path, help="llama.cpp's source, or just its gguf-py and Qwen2 vocabulary")
     parser.add_argument("--llama-mtmd-cli", type=os.path.abspath, help="the binary; without it, Terrace runs alone")
-    parser.add_argument("--devices", nargs="+", default=["0", "host"])
+    parser.add_argument("--devices", nargs="*", default=["0", "host"])
     parser.add_argument("--model", help="a full-size qwen3.6 of make_hybrid_model.py")
     parser.add_argument("--flags", default="--device 0 --mtp off", help="for that model's servers")
     parser.add_argument("--side", type=int, default=1024, help="of the picture, a multiple of 32 from 256 on")
@@ -166,8 +166,9 @@ def main() -> None:
         bench = Bench(arguments, folder := Path(name))
         make_tower.write_tower(gguf, folder / "mmproj.gguf", SHAPE.hidden, arguments.layers)
         with ThreadPoolExecutor() as background:
-            computing = background.submit(reference, gguf, folder / "mmproj.gguf", arguments.layers, image)
-            write_short_model(gguf, arguments.source, folder / "short.gguf")
+            if arguments.devices:
+                computing = background.submit(reference, gguf, folder / "mmproj.gguf", arguments.layers, image)
+                write_short_model(gguf, arguments.source, folder / "short.gguf")
             image.save(folder / "0.png")
             (folder / "chat.jinja").write_text(TEMPLATE)
         for device in arguments.devices:
