@@ -13,7 +13,7 @@ const PRIOR_SAMPLES: usize = 3;
 const RECENT_SAMPLES: usize = 32;
 /// This many windows of one size and without drafts count as a sample of the prior. So drafts that were too dear are
 /// tried again.
-const STALE_WINDOWS: u32 = 128;
+const STALE_WINDOWS: u32 = 176;
 /// The first windows are slow for reasons that do not last.
 const WARM_UP_WINDOWS: u32 = 4;
 
@@ -39,15 +39,64 @@ impl Median {
     }
 }
 
+/// Two windows in a row, of different sizes. A drift in load, hit rate or context length does not reach their difference.
+#[derive(Clone, Copy)]
+struct Change {
+    /// The windows' tokens after the first: their mean, and the step from one to the other.
+    further: f64,
+    step: f64,
+    /// The step in time, as a share of the mean.
+    growth: f64,
+}
+
+impl Change {
+    const PRIOR: Self = Self { further: 0.5, step: 1.0, growth: PRIOR_SLOPE / (1.0 + PRIOR_SLOPE / 2.0) };
+
+    /// How much more the larger window cost than it would with this slope, weighted by the step.
+    fn excess(self, slope: f64) -> f64 {
+        (self.growth - slope * self.step / (1.0 + slope * self.further)) * self.step
+    }
+}
+
+/// What a further token costs on average. A median would not do: a wrong draft wants experts that no card has, so a
+/// minority of the windows has much of the cost.
+struct Slope {
+    changes: VecDeque<Change>,
+    value: f64,
+}
+
+impl Slope {
+    fn new() -> Self {
+        Self { changes: [Change::PRIOR; PRIOR_SAMPLES].into(), value: PRIOR_SLOPE }
+    }
+
+    /// Fits the recent changes, but for the two least expected, which one stall would account for.
+    fn add(&mut self, change: Change) {
+        if self.changes.len() == RECENT_SAMPLES {
+            self.changes.pop_front();
+        }
+        self.changes.push_back(change);
+        let mut changes = Vec::from(self.changes.clone());
+        let median = Self::solve(|slope| changes.iter().map(|change| change.excess(slope).signum()).sum());
+        let surprise = |change: &Change| (change.excess(median) / change.step).abs();
+        changes.sort_by(|a, b| surprise(b).total_cmp(&surprise(a)));
+        self.value = Self::solve(|slope| changes[2..].iter().map(|change| change.excess(slope)).sum());
+    }
+
+    /// The slope at which a falling function is zero. It is at most 1: two tokens never cost more together than apart.
+    fn solve(excess: impl Fn(f64) -> f64) -> f64 {
+        let halve = |slope: f64, round: i32| slope + excess(slope).signum() * 0.5f64.powi(round);
+        (2..12).fold(0.5, halve)
+    }
+}
+
 /// Costs are shares of a one-token window's time.
 pub(crate) struct Cost {
     skipped_windows: u32,
     /// The window before: its tokens after the first, and its nanoseconds.
     last: Option<(f64, f64)>,
     same_size_windows: u32,
-    /// A further token. Each sample is from two windows in a row, so a drift in load, hit rate or context length does not
-    /// reach it.
-    slope: Median,
+    slope: Slope,
     /// The stage's idle time before a window that was not queued ahead.
     gap: Median,
     /// The draft layer's pass that stores keys and values, and one that proposes a token.
@@ -57,7 +106,7 @@ pub(crate) struct Cost {
 
 impl Default for Cost {
     fn default() -> Self {
-        let [slope, gap, storing, proposing] = [PRIOR_SLOPE, 0.0, 0.0, 0.0].map(Median::new);
+        let (slope, [gap, storing, proposing]) = (Slope::new(), [0.0; 3].map(Median::new));
         Self { skipped_windows: 0, last: None, same_size_windows: 0, slope, gap, storing, proposing }
     }
 }
@@ -88,12 +137,11 @@ impl Cost {
         }
         self.same_size_windows += 1;
         if let Some(last) = self.last.replace((further, ns)).filter(|last| last.0 != further) {
-            let (small, large) = if last.0 < further { (last, (further, ns)) } else { ((further, ns), last) };
-            // Each takes 1 + slope * further, in some unit. Where no slope fits, the division gives the largest.
-            self.slope.add((large.1 - small.1) / (small.1 * large.0 - large.1 * small.0).max(0.0));
+            let growth = 2.0 * (ns - last.1) / (ns + last.1);
+            self.slope.add(Change { further: (further + last.0) / 2.0, step: further - last.0, growth });
             self.same_size_windows = 0;
         } else if drafts == 0 && self.same_size_windows.is_multiple_of(STALE_WINDOWS) {
-            self.slope.add(PRIOR_SLOPE);
+            self.slope.add(Change::PRIOR);
         }
         let one_token_ns = ns / (1.0 + self.slope() * further);
         let measured = [
@@ -250,6 +298,15 @@ mod tests {
             cost.worth(&[drafts(0.7)]).depth
         };
         assert_eq!([0, 200_000, 700_000].map(depth), [4, 2, 0]);
+    }
+
+    #[test]
+    fn the_cost_of_wrong_drafts_counts_though_they_are_a_minority() {
+        let mut cost = Cost::default();
+        for (index, tokens) in [1, 3].into_iter().cycle().take(200).enumerate() {
+            run(&mut cost, if index % 6 == 1 { 1.0 } else { 0.3 }, tokens, 1.0, None);
+        }
+        assert!((0.4..0.6).contains(&cost.slope()), "{}", cost.slope());
     }
 
     #[test]
