@@ -5,7 +5,7 @@ use terrace_program::{Bank, StageProgram};
 
 use crate::{Costs, Counters, CpuTime};
 
-/// The share of the link that a small window counts on, since swaps use it too.
+/// The share of the link that prefetches count on, since swaps use it too.
 const LINK_WORTH: f32 = 0.8;
 /// Assumed, in bytes a nanosecond, of copies from memory that could not be pinned, and of reading the model file.
 const UNPINNED_RATE: f32 = 6.0;
@@ -51,7 +51,7 @@ impl Rates {
     }
 
     fn pull_ns(&self) -> f32 {
-        self.mean_expert_bytes / (LINK_WORTH * self.link)
+        self.mean_expert_bytes / self.link
     }
 
     pub fn small_costs(&self) -> Costs {
@@ -67,9 +67,11 @@ impl Rates {
         Costs { hit: 0.0, link, cpu: expert_ns, cpu_token: token_ns }
     }
 
-    /// How many experts can cross the link between a forecast and its bank.
+    /// How many experts can cross the link between a forecast and its bank. None does if the CPU is the quicker: it is
+    /// then bound by the RAM that the copies would read too, and it uses the forecast itself.
     pub fn prefetches(&self) -> usize {
-        ((self.layer_ns - PREFETCH_DELAY_NS) / self.pull_ns()) as usize
+        let pays = self.pull_ns() < self.small_orders.expert_ns + self.small_orders.token_ns;
+        if pays { (LINK_WORTH * (self.layer_ns - PREFETCH_DELAY_NS) / self.pull_ns()) as usize } else { 0 }
     }
 
     /// Learns from a small main pass through this many banks, for which the cpu-worker worked this long.
@@ -96,5 +98,29 @@ impl Rates {
         for (share, &tokens) in self.shares[bank.expert_numbers()].iter_mut().zip(uses) {
             *share = (*share * REMEMBERED_PAIRS + tokens as f32) / (REMEMBERED_PAIRS + pairs);
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use terrace_format::{ExpertLayout, Shape, TensorType};
+
+    use super::*;
+
+    #[test]
+    fn forecasts_are_prefetched_as_far_as_a_layer_allows_unless_the_cpu_is_quicker() {
+        // An expert takes the link 100 µs.
+        let prefetches = |layer_us: u64, cpu_us: u64| {
+            let shape = Shape { ty: TensorType::F32, rows: 256, cols: 1024 };
+            let bank =
+                Bank { index: 0, layer: 0, experts: 1, layout: ExpertLayout::new(shape, shape, shape) };
+            let geometry = Geometry { experts: 1, ..bytemuck::Zeroable::zeroed() };
+            let mut rates = Rates::new(&[bank], &geometry, bank.layout.bytes as f64 * 1e4);
+            let counters =
+                Counters { cpu_experts: 1, cpu_pairs: 1, card_ns: 1000 * layer_us, ..Counters::default() };
+            (0..200).for_each(|_| rates.observe_small(&counters, 1, 1000 * cpu_us));
+            rates.prefetches()
+        };
+        assert_eq!([prefetches(450, 150), prefetches(90, 150), prefetches(450, 60)], [3, 0, 0]);
     }
 }
