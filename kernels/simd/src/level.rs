@@ -65,18 +65,6 @@ impl Level {
     }
 
     pub(crate) fn run(self, kernel: impl Kernel) {
-        #[target_feature(enable = "avx2,fma,f16c")]
-        fn avx2(kernel: impl Kernel) {
-            kernel.run::<Avx2>();
-        }
-        #[target_feature(enable = "avx2,fma,f16c,avx512f,avx512bw,avx512vl,avx512vnni")]
-        fn avx512(kernel: impl Kernel) {
-            kernel.run::<Avx512>();
-        }
-        #[inline(never)]
-        fn scalar(kernel: impl Kernel) {
-            kernel.run::<Word>();
-        }
         assert!(self.is_supported());
         // SAFETY: the CPU has the features, as was just checked.
         unsafe {
@@ -84,6 +72,20 @@ impl Level {
                 Self::Scalar => scalar(kernel),
                 Self::Avx2 => avx2(kernel),
                 Self::Avx512 => avx512(kernel),
+            }
+        }
+    }
+
+    /// Runs a kernel that looks up a grid. With AVX-512 that takes VBMI's byte permutes, which Intel's Cascade Lake and Cooper
+    /// Lake lack, so those use AVX2.
+    pub(crate) fn run_with_grids(self, kernel: impl Kernel) {
+        assert!(self.is_supported());
+        // SAFETY: the CPU has the features of this level and of the lower ones, and VBMI is checked.
+        unsafe {
+            match self {
+                Self::Scalar => scalar(kernel),
+                Self::Avx512 if is_x86_feature_detected!("avx512vbmi") => avx512_with_vbmi(kernel),
+                Self::Avx2 | Self::Avx512 => avx2(kernel),
             }
         }
     }
@@ -100,6 +102,26 @@ impl Level {
         }
         self.run(Plain(code));
     }
+}
+
+#[inline(never)]
+fn scalar(kernel: impl Kernel) {
+    kernel.run::<Word>();
+}
+
+#[target_feature(enable = "avx2,fma,f16c")]
+fn avx2(kernel: impl Kernel) {
+    kernel.run::<Avx2>();
+}
+
+#[target_feature(enable = "avx2,fma,f16c,avx512f,avx512bw,avx512vl,avx512vnni")]
+fn avx512(kernel: impl Kernel) {
+    kernel.run::<Avx512>();
+}
+
+#[target_feature(enable = "avx2,fma,f16c,avx512f,avx512bw,avx512vl,avx512vnni,avx512vbmi")]
+fn avx512_with_vbmi(kernel: impl Kernel) {
+    kernel.run::<Avx512>();
 }
 
 impl fmt::Display for Level {

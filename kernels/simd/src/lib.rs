@@ -5,6 +5,7 @@
 mod ahead;
 mod decode;
 mod experts;
+mod grid;
 mod kernels;
 mod lanes;
 mod level;

@@ -2,7 +2,8 @@
 
 use terrace_format::{TensorType, codebooks};
 
-use super::{Blocks, Quantized, Scales, e4m3_over_256};
+use super::{Blocks, Quantized, Scales, e4m3_over_256, spread, spread_fields};
+use crate::grid::Grid;
 use crate::lanes::{Coding, Floats, Lanes, NO_BYTE};
 
 /// A codebook of 16 signed bytes, with `offset` added to each.
@@ -97,15 +98,15 @@ quantized! { IQ4XS, bytes to 255 less 128,
 }
 
 quantized! { IQ3XXS, bytes to 124 less 62,
-    8 entries(blocks, group, index) of codebooks::IQ3_XXS => { blocks.word(2 * group + index / 4).byte(index % 4) }
+    indices(blocks, group, quad) into codebooks::IQ3_XXS, 4 weights each { [blocks.word(2 * group + quad), L::splat(0)] }
     weights(_, _, _, found) { found }
     signs(blocks, group) { packed_signs(blocks.word(16 + group)) }
     scales(blocks, group) { odd_scale(blocks, 0.25, blocks.word(16 + group) >> 28) }
 }
 
 quantized! { IQ3S, bytes to 30 less 15,
-    8 entries(blocks, group, index) of codebooks::IQ3_S => {
-        blocks.word(2 * group + index / 4).byte(index % 4) | blocks.field(64 + group, 0, 8) >> index << 8
+    indices(blocks, group, quad) into codebooks::IQ3_S, 4 weights each {
+        [blocks.word(2 * group + quad), spread(blocks.field(64 + group, 4 * quad, 4))]
     }
     weights(_, _, _, found) { found }
     signs(blocks, group) { blocks.word(18 + group) }
@@ -113,25 +114,31 @@ quantized! { IQ3S, bytes to 30 less 15,
 }
 
 quantized! { IQ2XXS, bytes to 86 less 43,
-    4 entries(blocks, group, index) of codebooks::IQ2_XXS => { blocks.word(2 * group).byte(index) }
+    indices(blocks, group) into codebooks::IQ2_XXS, 8 weights each { [blocks.word(2 * group), L::splat(0)] }
     weights(_, _, _, found) { found }
     signs(blocks, group) { packed_signs(blocks.word(2 * group + 1)) }
     scales(blocks, group) { odd_scale(blocks, 0.125, blocks.word(2 * group + 1) >> 28) }
 }
 
+/// The low bytes of an IQ2_XS group's four 16-bit fields, or from `first` = 1 their high bytes.
+#[inline(always)]
+fn every_other_byte<L: Lanes>(blocks: Blocks<L>, group: usize, first: u8) -> L {
+    blocks.word(2 * group).shuffle([first, first + 2, NO_BYTE, NO_BYTE])
+        | blocks.word(2 * group + 1).shuffle([NO_BYTE, NO_BYTE, first, first + 2])
+}
+
 quantized! { IQ2XS, bytes to 86 less 43,
-    4 entries(blocks, group, index) of codebooks::IQ2_XS => { blocks.word(2 * group + index / 2) >> (index % 2 * 16) }
-    weights(_, _, _, found) { found }
-    signs(blocks, group) {
-        let first = blocks.word(2 * group).shuffle([1, 3, NO_BYTE, NO_BYTE]);
-        made_even((first | blocks.word(2 * group + 1).shuffle([NO_BYTE, NO_BYTE, 1, 3])).byte_bits(1, 7))
+    indices(blocks, group) into codebooks::IQ2_XS, 8 weights each {
+        [every_other_byte(blocks, group, 0), every_other_byte(blocks, group, 1)]
     }
+    weights(_, _, _, found) { found }
+    signs(blocks, group) { made_even(every_other_byte(blocks, group, 1).byte_bits(1, 7)) }
     scales(blocks, group) { odd_half_scales(blocks.odd_f16(), blocks.field(64 + group, 0, 8), 4) }
 }
 
 quantized! { IQ2S, bytes to 86 less 43,
-    4 entries(blocks, group, index) of codebooks::IQ2_S => {
-        blocks.word(group).byte(index) | blocks.field(64 + group, 0, 8) >> (2 * index) << 8
+    indices(blocks, group) into codebooks::IQ2_S, 8 weights each {
+        [blocks.word(group), spread_fields(blocks.field(64 + group, 0, 8), 2)]
     }
     weights(_, _, _, found) { found }
     signs(blocks, group) { blocks.word(8 + group) }
@@ -139,16 +146,16 @@ quantized! { IQ2S, bytes to 86 less 43,
 }
 
 quantized! { IQ1S, bytes to 18 less 9,
-    4 entries(blocks, group, index) of codebooks::IQ1_S => {
-        blocks.word(group).byte(index) | blocks.field(32 + 2 * group, 0, 16) >> (3 * index) << 8
+    indices(blocks, group) into codebooks::IQ1_S, 8 weights each {
+        [blocks.word(group), spread_fields(blocks.field(32 + 2 * group, 0, 12), 3)]
     }
     weights(blocks, group, _, found) { ternary(found, blocks.field(32 + 2 * group, 15, 1)) }
     scales(blocks, group) { odd_scale(blocks, 0.125, blocks.field(32 + 2 * group, 12, 3)) }
 }
 
 quantized! { IQ1M, bytes to 18 less 9,
-    4 entries(blocks, group, index) of codebooks::IQ1_S => {
-        blocks.word(group).byte(index) | blocks.field(32 + 2 * group, 0, 16) >> (4 * index) << 8
+    indices(blocks, group) into codebooks::IQ1_S, 8 weights each {
+        [blocks.word(group), spread_fields(blocks.field(32 + 2 * group, 0, 16), 4)]
     }
     weights(blocks, group, word, found) {
         ternary(found, blocks.field(32 + 2 * group, 0, 16).bits(word / 2 * 4 + 3, 1))

@@ -4,6 +4,7 @@ use std::marker::PhantomData;
 
 use terrace_format::{TILE_ROWS, TensorType};
 
+use crate::grid::Grid;
 use crate::lanes::{Coding, Floats, Lanes};
 
 /// One block of each row of a tile, seen from the lanes that start at `first_row`.
@@ -61,6 +62,13 @@ fn spread<L: Lanes>(four_bits: L) -> L {
     (four_bits * L::splat(0x0020_4081)).byte_bits(0, 1)
 }
 
+/// Spreads four fields of at most 4 bits over four bytes: byte `i` starts with field `i`, and its other bits mean nothing.
+#[inline(always)]
+fn spread_fields<L: Lanes>(fields: L, bits: usize) -> L {
+    let halves = (fields | fields << (16 - 2 * bits)) & L::splat(((1 << (2 * bits)) - 1) * 0x0001_0001);
+    halves | halves << (8 - bits)
+}
+
 /// The FP8 value in each lane's lowest byte, divided by 256.
 #[inline(always)]
 fn e4m3_over_256<L: Lanes>(byte: L) -> L::Floats {
@@ -89,15 +97,13 @@ pub(crate) trait Quantized {
     const TYPE: TensorType;
     const CODING: Coding;
 
-    /// The grid look-ups for one group: 8 entries of one word, 4 of two words, or 0 for a type with no grid. A grid's
-    /// number of entries is a power of two.
-    const LOOK_UPS: usize = 0;
-    const GRID: &[u32] = &[];
+    const GRID: Option<&Grid> = None;
 
-    /// The grid index for one of a group's look-ups. The caller masks off the bits that exceed the grid's size.
+    /// Four of a group's indices into the grid: their low bytes, and their high bytes. A group has four entries of 8
+    /// weights, or eight of 4, in two `quad`s. The caller masks off the bits that exceed the grid's size.
     #[inline(always)]
-    fn entry<L: Lanes>(_blocks: Blocks<L>, _group: usize, _look_up: usize) -> L {
-        L::splat(0)
+    fn indices<L: Lanes>(_blocks: Blocks<L>, _group: usize, _quad: usize) -> [L; 2] {
+        [L::splat(0); 2]
     }
 
     /// Weights `4 * word..4 * word + 4` of a group of the block, a byte each. `found` is their word of the grid.
@@ -123,7 +129,7 @@ pub(crate) trait Float {
 /// bytes up to `L`, and a weight is its byte minus `O`.
 macro_rules! quantized {
     ($ty:ident, bytes to $largest:literal less $offset:literal,
-     $($look_ups:literal entries($($entry_parameter:pat),*) of $grid:expr => $entry:block)?
+     $(indices($($indices_parameter:pat),*) into $grid:path, $entry_weights:literal weights each $indices:block)?
      weights($($weights_parameter:pat),*) $weights:block
      $(signs($($signs_parameter:pat),*) $signs:block)?
      scales($($scales_parameter:pat),*) $scales:block) => {
@@ -135,13 +141,12 @@ macro_rules! quantized {
             const CODING: Coding = Coding { largest_byte: $largest, offset: $offset };
 
             $(
-                const LOOK_UPS: usize = $look_ups;
-                const GRID: &[u32] = $grid;
+                const GRID: Option<&Grid> = Some(&Grid::new($grid, $entry_weights));
 
                 #[inline(always)]
-                fn entry<L: Lanes>(blocks: Blocks<L>, group: usize, look_up: usize) -> L {
-                    let ($($entry_parameter),*) = (blocks, group, look_up);
-                    $entry
+                fn indices<L: Lanes>(blocks: Blocks<L>, group: usize, quad: usize) -> [L; 2] {
+                    let ($($indices_parameter,)* ..) = (blocks, group, quad);
+                    $indices
                 }
             )?
 

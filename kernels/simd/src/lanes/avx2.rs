@@ -3,6 +3,7 @@
 use std::arch::x86_64::*;
 
 use super::{Coding, Floats, Four, Lanes, Signs, require_now, shuffle_control};
+use crate::grid::Grid;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Avx2(__m256i);
@@ -85,18 +86,31 @@ impl Lanes for Avx2 {
         }
     }
 
+    /// The result is the 16-bit indices, where [`index_offset`] says.
     #[inline(always)]
-    unsafe fn gather(&self, table: &[u32]) -> Self {
-        // SAFETY: by the caller's promise, and the CPU has this level.
-        Self(unsafe { load_words(table, &self.0) })
+    unsafe fn find_entries(_: &Grid, low: Self, high: Self) -> [Self; 2] {
+        // SAFETY: the CPU has this level.
+        unsafe { [Self(_mm256_unpacklo_epi8(low.0, high.0)), Self(_mm256_unpackhi_epi8(low.0, high.0))] }
     }
 
     #[inline(always)]
-    unsafe fn gather_pairs(&self, table: &[[u32; 2]]) -> [Self; 2] {
-        // SAFETY: as in `gather`.
-        let [first, second] = unsafe { load_pairs(table, &self.0) };
-        [Self(first), Self(second)]
+    unsafe fn entry_words(grid: &Grid, found: &[Self; 2], pair: usize) -> [Self; 2] {
+        let indices = |entry: usize| found.as_ptr().cast::<u16>().wrapping_add(entry);
+        // SAFETY: by the caller's promise, and the CPU has this level.
+        unsafe {
+            match grid.entry_words {
+                1 => {
+                    [load_words(grid.words, indices(2 * pair)), load_words(grid.words, indices(2 * pair + 1))]
+                }
+                _ => load_pairs(grid.words, indices(pair)),
+            }
+        }
     }
+}
+
+/// The bytes from lane 0's index to that of `lane`, in what `find_entries` gives. A lane's four indices are neighbours.
+const fn index_offset(lane: usize) -> usize {
+    lane % 2 * 8 + lane / 4 * 16 + lane / 2 % 2 * 32
 }
 
 impl Signs<Avx2> {
@@ -117,13 +131,15 @@ macro_rules! load_each {
     ($broadcast:literal of $bytes:literal, $table:ident, $indices:ident; $first:literal $(, $lane:literal to $mask:literal)*) => {{
         let entries: __m256i;
         std::arch::asm!(
-            concat!("mov {index:e}, [{indices} + 4 * ", $first, "]"),
+            "movzx {index:e}, word ptr [{indices} + {}]",
             concat!($broadcast, " {entries}, [{table} + {bytes} * {index}]"),
             $(
-                concat!("mov {index:e}, [{indices} + 4 * ", $lane, "]"),
+                "movzx {index:e}, word ptr [{indices} + {}]",
                 concat!($broadcast, " {entry}, [{table} + {bytes} * {index}]"),
                 concat!("vpblendd {entries}, {entries}, {entry}, ", $mask),
             )*
+            const index_offset($first),
+            $(const index_offset($lane),)*
             table = in(reg) $table.as_ptr(),
             bytes = const $bytes,
             indices = in(reg) $indices,
@@ -137,21 +153,21 @@ macro_rules! load_each {
 }
 
 /// # Safety
-/// Each index is within the table.
+/// `indices` points to one of lane 0's in what `find_entries` gave for the table's grid.
 #[inline]
 #[target_feature(enable = "avx2")]
-unsafe fn load_words(table: &[u32], indices: &__m256i) -> __m256i {
+unsafe fn load_words(table: &[u32], indices: *const u16) -> Avx2 {
     // SAFETY: by the caller's promise.
-    unsafe {
+    Avx2(unsafe {
         load_each!("vpbroadcastd" of 4, table, indices; 0, 1 to 2, 2 to 4, 3 to 8, 4 to 16, 5 to 32, 6 to 64, 7 to 128)
-    }
+    })
 }
 
 /// # Safety
-/// Each index is within the table.
+/// As for `load_words`, with entries of two words.
 #[inline]
 #[target_feature(enable = "avx2")]
-unsafe fn load_pairs(table: &[[u32; 2]], indices: &__m256i) -> [__m256i; 2] {
+unsafe fn load_pairs(table: &[u32], indices: *const u16) -> [Avx2; 2] {
     // SAFETY: by the caller's promise.
     let (a, b) = unsafe {
         (
@@ -164,8 +180,8 @@ unsafe fn load_pairs(table: &[[u32; 2]], indices: &__m256i) -> [__m256i; 2] {
         )
     };
     [
-        _mm256_castps_si256(_mm256_shuffle_ps::<0x88>(a, b)),
-        _mm256_castps_si256(_mm256_shuffle_ps::<0xdd>(a, b)),
+        Avx2(_mm256_castps_si256(_mm256_shuffle_ps::<0x88>(a, b))),
+        Avx2(_mm256_castps_si256(_mm256_shuffle_ps::<0xdd>(a, b))),
     ]
 }
 

@@ -3,6 +3,7 @@
 use std::arch::x86_64::*;
 
 use super::{Coding, Floats, Four, Lanes, Signs, require_now, shuffle_control};
+use crate::grid::Grid;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Avx512(__m512i);
@@ -65,26 +66,61 @@ impl Lanes for Avx512 {
         }
     }
 
+    /// The result is the entries' codes. Byte permutes find them several times as fast as gathers do on AMD's cores.
     #[inline(always)]
-    unsafe fn gather(&self, table: &[u32]) -> Self {
-        // SAFETY: by the caller's promise, and the CPU has this level.
-        Self(unsafe { _mm512_i32gather_epi32::<4>(self.0, table.as_ptr().cast()) })
+    unsafe fn find_entries(grid: &Grid, low: Self, high: Self) -> [Self; 2] {
+        // SAFETY: by the caller's promise, the CPU has VBMI.
+        unsafe {
+            let [first, second] = &grid.code_bytes;
+            let first = permute_bytes(&first[..grid.entries()], low.0, high.0);
+            let second = permute_bytes(&second[..grid.entries()], low.0, high.0);
+            if grid.entry_words == 2 {
+                // Each byte is a word already.
+                return [Self(first), Self(second)];
+            }
+            // A word is a whole code, so its bytes are joined: those of the even entries, and those of the odd ones.
+            const ODD_BYTES: u64 = 0xaaaa_aaaa_aaaa_aaaa;
+            [
+                Self(_mm512_mask_blend_epi8(ODD_BYTES, first, _mm512_slli_epi16::<8>(second))),
+                Self(_mm512_mask_blend_epi8(ODD_BYTES, _mm512_srli_epi16::<8>(first), second)),
+            ]
+        }
     }
 
     #[inline(always)]
-    unsafe fn gather_pairs(&self, table: &[[u32; 2]]) -> [Self; 2] {
-        // SAFETY: as in `gather`.
+    unsafe fn entry_words(grid: &Grid, found: &[Self; 2], pair: usize) -> [Self; 2] {
+        // The lowest bit of each of the word's four fields, for the two lanes that share 64 bits.
+        let lowest_bits = (4 * pair as u64 * 0x0101_0101 + 0x0302_0100) * grid.field_bits() as u64;
+        // SAFETY: by the caller's promise, the CPU has VBMI.
         unsafe {
-            let low = _mm512_i32gather_epi64::<8>(_mm512_castsi512_si256(self.0), table.as_ptr().cast());
-            let high =
-                _mm512_i32gather_epi64::<8>(_mm512_extracti64x4_epi64::<1>(self.0), table.as_ptr().cast());
-            let even = Self(_mm512_setr_epi32(0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30));
-            let odd = even + Self::splat(1);
+            let lowest_bits = _mm512_set1_epi64((lowest_bits | (lowest_bits + 0x2020_2020) << 32) as i64);
+            let levels = Self::load(&grid.levels).0;
             [
-                Self(_mm512_permutex2var_epi32(low, even.0, high)),
-                Self(_mm512_permutex2var_epi32(low, odd.0, high)),
+                Self(_mm512_permutexvar_epi8(_mm512_multishift_epi64_epi8(lowest_bits, found[0].0), levels)),
+                Self(_mm512_permutexvar_epi8(_mm512_multishift_epi64_epi8(lowest_bits, found[1].0), levels)),
             ]
         }
+    }
+}
+
+/// Looks up 64 bytes in a table of a multiple of 256. `low` and `high` have the two bytes of each index.
+///
+/// # Safety
+/// The CPU has VBMI.
+#[inline(always)]
+unsafe fn permute_bytes(table: &[u8], low: __m512i, high: __m512i) -> __m512i {
+    // SAFETY: by the caller's promise.
+    unsafe {
+        let (in_upper_half, mut found) = (_mm512_movepi8_mask(low), low);
+        each_of_eight!(|part| if 256 * part < table.len() {
+            let quarter = |index: usize| Avx512::load(&table[256 * part + 64 * index..]).0;
+            // A permute reaches 128 bytes. Where its mask is clear it leaves the index, for the other one.
+            let lower = _mm512_mask2_permutex2var_epi8(quarter(0), low, !in_upper_half, quarter(1));
+            let both = _mm512_mask2_permutex2var_epi8(quarter(2), lower, in_upper_half, quarter(3));
+            let in_part = _mm512_cmpeq_epi8_mask(high, _mm512_set1_epi8(part as i8));
+            found = if part == 0 { both } else { _mm512_mask_mov_epi8(found, in_part, both) };
+        });
+        found
     }
 }
 

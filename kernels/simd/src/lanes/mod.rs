@@ -4,6 +4,8 @@
 
 use std::ops::{Add, BitAnd, BitOr, BitXor, Mul, Shl, Shr, Sub};
 
+use crate::grid::Grid;
+
 /// Implements trait methods with intrinsics.
 macro_rules! intrinsics {
     ($(fn $name:ident($($parameter:tt)*) $(-> $result:ty)? $body:block)*) => {$(
@@ -120,16 +122,17 @@ pub(crate) trait Lanes:
     fn shuffle(self, from: [u8; 4]) -> Self;
     /// Each byte becomes `offset` plus itself, or minus itself if its sign is set.
     fn with_signs(self, signs: Signs<Self>, offset: u8) -> Self;
-    /// Replaces each lane `i` by `table[i]`. It is fastest if the indices were stored to memory a while ago.
+    /// Starts four look-ups in each lane. Byte `i` of `low` and of `high` are the two bytes of index `i`. The result is in a
+    /// form of the level's own, for `entry_words`.
     ///
     /// # Safety
-    /// Each lane is below the table's length.
-    unsafe fn gather(&self, table: &[u32]) -> Self;
-    /// The same for entries of two words.
+    /// Each index is within the grid, and the kernel was started by `Level::run_with_grids`.
+    unsafe fn find_entries(grid: &Grid, low: Self, high: Self) -> [Self; 2];
+    /// Words `2 * pair` and `2 * pair + 1` of those four entries. It is fastest if `found` was stored a while ago.
     ///
     /// # Safety
-    /// As for `gather`.
-    unsafe fn gather_pairs(&self, table: &[[u32; 2]]) -> [Self; 2];
+    /// `found` is what `find_entries` gave for this grid, and the entries have that pair.
+    unsafe fn entry_words(grid: &Grid, found: &[Self; 2], pair: usize) -> [Self; 2];
     /// An arithmetic shift to the right.
     fn shift_signed(self, bits: usize) -> Self;
     /// Converts signed integers.

@@ -3,6 +3,7 @@
 use half::f16;
 
 use super::{Coding, Floats, Four, Lanes, Signs};
+use crate::grid::Grid;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Word(u32);
@@ -42,13 +43,16 @@ impl Lanes for Word {
     }
 
     #[inline]
-    unsafe fn gather(&self, table: &[u32]) -> Self {
-        Self(table[self.0 as usize])
+    unsafe fn find_entries(_: &Grid, low: Self, high: Self) -> [Self; 2] {
+        [low, high]
     }
 
     #[inline]
-    unsafe fn gather_pairs(&self, table: &[[u32; 2]]) -> [Self; 2] {
-        table[self.0 as usize].map(Self)
+    unsafe fn entry_words(grid: &Grid, found: &[Self; 2], pair: usize) -> [Self; 2] {
+        [2 * pair, 2 * pair + 1].map(|word| {
+            let index = u16::from_le_bytes(found.map(|bytes| bytes.0.to_le_bytes()[word / grid.entry_words]));
+            Self(grid.words[usize::from(index) * grid.entry_words + word % grid.entry_words])
+        })
     }
 
     fn with_signs(self, signs: Signs<Self>, offset: u8) -> Self {

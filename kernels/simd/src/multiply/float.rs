@@ -7,13 +7,17 @@ use terrace_format::{GROUP_VALUES, TILE_ROWS};
 use super::{BATCH_TOKENS, Product, Row, Segment, Segments, Sizes, group_bytes};
 use crate::decode::{Blocks, Float};
 use crate::lanes::{Floats, Lanes};
-use crate::level::Kernel;
+use crate::level::{Kernel, Level};
 
 /// The values in one round of the inner loop: two for each of the four chains.
 const ROUND_VALUES: usize = 8;
 const GROUP_ROUNDS: usize = GROUP_VALUES / ROUND_VALUES;
 
-pub(super) struct FloatProduct<'a, 'b, F>(pub Product<'a, 'b>, pub PhantomData<F>);
+pub(super) fn multiply<F: Float>(level: Level, product: Product<'_, '_>) {
+    level.run(FloatProduct::<F>(product, PhantomData));
+}
+
+struct FloatProduct<'a, 'b, F>(Product<'a, 'b>, PhantomData<F>);
 
 impl<F: Float> Kernel for FloatProduct<'_, '_, F> {
     #[inline(always)]

@@ -10,8 +10,6 @@ use std::ops::Range;
 use bytemuck::{Pod, Zeroable};
 use terrace_format::{Block, GROUP_VALUES, SEGMENT_VALUES, Shape, TILE_ROWS, TensorType};
 
-use self::float::FloatProduct;
-use self::quantized::QuantizedProduct;
 use crate::ahead::{Prefetcher, Step};
 use crate::decode;
 use crate::lanes::{Floats, Lanes};
@@ -89,14 +87,14 @@ fn dispatch(level: Level, product: Product<'_, '_>) {
     macro_rules! by_type {
         ($($kernel:ident: $($ty:ident)*;)*) => {
             match ty {
-                $($(TensorType::$ty => level.run($kernel::<decode::$ty>(product, PhantomData)),)*)*
+                $($(TensorType::$ty => $kernel::multiply::<decode::$ty>(level, product),)*)*
             }
         };
     }
     by_type! {
-        FloatProduct: F32 F16 BF16 F8E4M3;
-        QuantizedProduct: Q8_0 Q4K Q5K Q6K Q2K Q3K Q2_0 Q4_0 Q4_1 Q5_0 Q5_1;
-        QuantizedProduct: MXFP4 NVFP4 IQ4NL IQ4XS IQ3XXS IQ3S IQ2XXS IQ2XS IQ2S IQ1S IQ1M;
+        float: F32 F16 BF16 F8E4M3;
+        quantized: Q8_0 Q4K Q5K Q6K Q2K Q3K Q2_0 Q4_0 Q4_1 Q5_0 Q5_1;
+        quantized: MXFP4 NVFP4 IQ4NL IQ4XS IQ3XXS IQ3S IQ2XXS IQ2XS IQ2S IQ1S IQ1M;
     }
 }
 

@@ -9,9 +9,14 @@ use super::unpack::Entries;
 use super::{BATCH_TOKENS, Product, Row, SEGMENT_GROUPS, Segment, Segments, Sizes, group_bytes};
 use crate::decode::{Blocks, Quantized, Scales};
 use crate::lanes::{Floats, Four, Lanes, each_of_eight};
-use crate::level::Kernel;
+use crate::level::{Kernel, Level};
 
-pub(super) struct QuantizedProduct<'a, 'b, Q>(pub Product<'a, 'b>, pub PhantomData<Q>);
+pub(super) fn multiply<Q: Quantized>(level: Level, product: Product<'_, '_>) {
+    let kernel = QuantizedProduct::<Q>(product, PhantomData);
+    if const { Q::GRID.is_some() } { level.run_with_grids(kernel) } else { level.run(kernel) }
+}
+
+struct QuantizedProduct<'a, 'b, Q>(Product<'a, 'b>, PhantomData<Q>);
 
 impl<Q: Quantized> Kernel for QuantizedProduct<'_, '_, Q> {
     #[inline(always)]
@@ -20,7 +25,8 @@ impl<Q: Quantized> Kernel for QuantizedProduct<'_, '_, Q> {
         let rows = Row::of_each(product.input.blocks, product.shape.cols / GROUP_VALUES, product.tokens);
         let (rows, zero) = (&rows[..product.tokens.len()], L::Floats::splat(0.0));
         let segments = Segments::new(const { Sizes::of(Q::TYPE) }, &mut product);
-        let entries = &mut Entries::new();
+        // SAFETY: only `multiply` makes this kernel, and starts it in that way.
+        let entries = &mut unsafe { Entries::new() };
         if const { L::COUNT > 1 }
             && let [row] = rows
         {
@@ -62,7 +68,7 @@ impl<'a> Segment<'a> {
         sums: &mut [L::Floats],
     ) {
         entries.note(self.blocks::<Q, L>(part, 0).0);
-        for group in 0..if Q::LOOK_UPS > 0 { SEGMENT_GROUPS } else { self.groups } {
+        for group in 0..if Q::GRID.is_some() { SEGMENT_GROUPS } else { self.groups } {
             let (blocks, index) = self.blocks::<Q, L>(part, group);
             self.add_group::<Q, L, GEMV>((part, group), (entries, Q::scales(blocks, index)), rows, sums);
         }

@@ -4,38 +4,44 @@ use std::marker::PhantomData;
 
 use super::SEGMENT_GROUPS;
 use crate::decode::{Blocks, Quantized};
-use crate::lanes::{Four, Lanes, Signs};
+use crate::lanes::{Four, Lanes, Signs, each_of_eight};
 
-/// The grid indices that a segment needs. All are stored before the first is read back, so that no look-up waits for
+/// The grid entries that a segment needs. All look-ups are started before the first is read back, so that none waits for
 /// its index. The signs are decoded early too, since their constants would take up registers later.
 pub(super) struct Entries<Q, L> {
-    entries: [[L; 8]; SEGMENT_GROUPS],
+    /// For each group, and each four of its entries.
+    found: [[[L; 2]; 2]; SEGMENT_GROUPS],
     signs: [L; SEGMENT_GROUPS],
     ty: PhantomData<Q>,
 }
 
 impl<Q: Quantized, L: Lanes> Entries<Q, L> {
+    /// # Safety
+    /// If the type has a grid, the kernel was started by `Level::run_with_grids`.
     #[inline(always)]
-    pub fn new() -> Self {
+    pub unsafe fn new() -> Self {
         Self {
-            entries: [[L::splat(0); 8]; SEGMENT_GROUPS],
+            found: [[[L::splat(0); 2]; 2]; SEGMENT_GROUPS],
             signs: [L::splat(0); SEGMENT_GROUPS],
             ty: PhantomData,
         }
     }
 
-    /// Decodes and stores the indices and signs of a block. For a type with a grid, that is a whole segment.
+    /// Starts the look-ups of a block, and decodes its signs. For a type with a grid, that is a whole segment.
     #[inline(always)]
     pub fn note(&mut self, blocks: Blocks<L>) {
-        let last = L::splat((Q::GRID.len() * Q::LOOK_UPS / 8).saturating_sub(1) as u32);
-        for (group, entries) in self.entries.iter_mut().enumerate() {
+        let Some(grid) = Q::GRID else { return };
+        let high_bits = (grid.entries() / 256).ilog2() as usize;
+        each_of_eight!(|group| {
             if let Some(signs) = Q::signs(blocks, group) {
                 self.signs[group] = signs;
             }
-            for (look_up, entry) in entries[..Q::LOOK_UPS].iter_mut().enumerate() {
-                *entry = Q::entry(blocks, group, look_up) & last;
+            for quad in 0..2 / grid.entry_words {
+                let [low, high] = Q::indices(blocks, group, quad);
+                // SAFETY: the mask keeps the indices within the grid, and `new`'s caller promised the rest.
+                self.found[group][quad] = unsafe { L::find_entries(grid, low, high.byte_bits(0, high_bits)) };
             }
-        }
+        });
     }
 
     #[inline(always)]
@@ -43,18 +49,13 @@ impl<Q: Quantized, L: Lanes> Entries<Q, L> {
         Unpacker { blocks, group, entries: self, found: [L::splat(0); 2] }
     }
 
-    /// Looks up a group's words `word` and `word + 1` in the grid. `word` is even.
+    /// A group's words `word` and `word + 1` from the grid. `word` is even.
     #[inline(always)]
     fn look_up(&self, group: usize, word: usize) -> [L; 2] {
-        let entries = &self.entries[group];
-        // SAFETY: `note` keeps the entries within the grid, which a type with look-ups has.
-        unsafe {
-            match Q::LOOK_UPS {
-                8 => [entries[word].gather(Q::GRID), entries[word + 1].gather(Q::GRID)],
-                4 => entries[word / 2].gather_pairs(Q::GRID.as_chunks().0),
-                _ => [L::splat(0); 2],
-            }
-        }
+        let Some(grid) = Q::GRID else { return [L::splat(0); 2] };
+        let quad_words = 4 * grid.entry_words;
+        // SAFETY: `note` found these entries in this grid, or they are still entry 0.
+        unsafe { L::entry_words(grid, &self.found[group][word / quad_words], word % quad_words / 2) }
     }
 }
 
