@@ -46,6 +46,15 @@ pub enum Problem {
     WrongValue { key: String, expected: String },
     #[error("architecture {found:?} is not supported, only {supported}")]
     UnknownArchitecture { found: String, supported: String },
+    #[error(
+        "this file is Ollama's own, in a layout that is not supported: take one that llama.cpp has converted, such as \
+         --model {instead}"
+    )]
+    OllamaLayout { instead: &'static str },
+    #[error(
+        "the weights have a Hadamard transform folded in ({0:?}), which is not supported: take a file without one"
+    )]
+    Hadamard(String),
     #[error("tensor {tensor:?} has type {found}, which is not supported, only {supported}")]
     UnknownTensorType { tensor: String, found: String, supported: String },
     #[error("tensor {0:?} is missing")]

@@ -11,6 +11,7 @@ mod weights;
 use std::path::{Path, PathBuf};
 
 use tempfile::{NamedTempFile, TempPath};
+use terrace_format::TensorType;
 use terrace_model::gguf::Header;
 use terrace_model::synthetic::{Architecture, Synthetic};
 use terrace_model::{Model, NgramTable};
@@ -70,6 +71,16 @@ fn written(settings: Synthetic, edit: impl FnOnce(&mut Header)) -> TempPath {
     let path = NamedTempFile::new().unwrap().into_temp_path();
     settings.write_with(&path, edit).unwrap();
     path
+}
+
+/// A file with the metadata of `header`, and these tensors: each with its name, type, dimensions and bytes.
+fn with_tensors(mut header: Header, tensors: &[(String, TensorType, Vec<usize>, Vec<u8>)]) -> TempPath {
+    tensors.iter().for_each(|(name, ty, dims, _)| header.add_tensor(name, *ty, dims));
+    let mut file = NamedTempFile::new().unwrap();
+    let mut writer = header.write_to(&mut file).unwrap();
+    tensors.iter().for_each(|(.., bytes)| writer.append(bytes).unwrap());
+    writer.finish().unwrap();
+    file.into_temp_path()
 }
 
 #[track_caller]

@@ -1,11 +1,11 @@
 //! Files in the layout of Ollama's converter.
 
-use tempfile::{NamedTempFile, TempPath};
+use tempfile::TempPath;
 use terrace_format::TensorType;
 use terrace_model::gguf::Header;
 use terrace_model::{Gguf, Model};
 
-use crate::{all_weights, assert_refused, reference_path};
+use crate::{all_weights, assert_refused, reference_path, with_tensors};
 
 const SIZES: &str = "context_length embedding_length attention.head_count attention.key_length attention.value_length \
                      rope.dimension_count expert_count expert_used_count expert_feed_forward_length \
@@ -30,21 +30,18 @@ fn as_ollama_writes_it(is_reordered: bool) -> TempPath {
     header.set(&key("rope.dimension_sections"), sections[..3].to_vec());
     header.set(&key("ssm.v_head_reordered"), is_reordered);
 
-    let mut data = Vec::new();
+    let mut tensors = Vec::new();
     for name in source.tensor_names().filter(|name| !name.starts_with("blk.6.")) {
         let tensor = source.tensor(name).unwrap();
-        header.add_tensor(&name.replace("ssm_dt.bias", "ssm_dt"), tensor.shape.ty, &tensor.dims);
-        data.extend(tensor.bytes().unwrap());
+        let bytes = tensor.bytes().unwrap();
+        tensors.push((name.replace("ssm_dt.bias", "ssm_dt"), tensor.shape.ty, tensor.dims, bytes));
     }
-    for name in ["v.blk.0.attn_q.weight", "mtp.fc.weight"] {
-        header.add_tensor(name, TensorType::F32, &[8]);
-        data.extend([0; 32]);
-    }
-    let mut file = NamedTempFile::new().unwrap();
-    let mut writer = header.write_to(&mut file).unwrap();
-    writer.append(&data).unwrap();
-    writer.finish().unwrap();
-    file.into_temp_path()
+    tensors.extend(["v.blk.0.attn_q.weight", "mtp.fc.weight"].map(zeros));
+    with_tensors(header, &tensors)
+}
+
+fn zeros(name: &str) -> (String, TensorType, Vec<usize>, Vec<u8>) {
+    (name.into(), TensorType::F32, vec![8], vec![0; 32])
 }
 
 #[test]
@@ -61,4 +58,21 @@ fn another_order_of_the_value_heads_is_refused() {
         &as_ollama_writes_it(false),
         "this file of Ollama's, take one that llama.cpp has converted",
     );
+}
+
+#[test]
+fn ollamas_other_files_are_refused_with_what_to_get_instead() {
+    for (architecture, tokenizer, tensor, instead) in [
+        ("gptoss", "gpt2", "token_embd.weight", "gpt-oss-20b"),
+        ("glm4moelite", "gpt2", "token_embd.weight", "GLM-4.7-Flash"),
+        ("gemma4", "gemma4", "v.blk.0.attn_q.weight", "gemma-4-26B-A4B-it"),
+        ("gemma4", "llama", "token_embd.weight", "gemma-4-26B-A4B-it"),
+    ] {
+        let mut header = Header::default();
+        header.set_architecture(architecture, &[], &[]);
+        header.set("tokenizer.ggml.model", tokenizer);
+        let file = with_tensors(header, &[zeros(tensor)]);
+        assert_refused(&file, "this file is Ollama's own");
+        assert_refused(&file, &format!("--model ggml-org/{instead}-GGUF"));
+    }
 }

@@ -98,6 +98,11 @@ fn add_draft(main: &Loader, gguf: &Gguf, model: &mut Assembly) -> Result<()> {
 
 fn open(gguf: &Gguf) -> Result<(Loader<'_>, &'static Architecture)> {
     let found: &str = gguf.require("general.architecture")?;
+    ollama::refuse_unsupported(gguf, found)?;
+    // Such weights have the usual names and shapes, but give wrong answers unless their inputs are rotated too.
+    if let Some(key) = gguf.keys().find(|key| key.starts_with("prism.hadamard.")) {
+        return Err(gguf.error(Problem::Hadamard(key.to_owned())));
+    }
     let Some(architecture) = ARCHITECTURES.iter().find(|architecture| architecture.name == found) else {
         let supported = ARCHITECTURES.each_ref().map(|architecture| architecture.name).join(", ");
         return Err(gguf.error(Problem::UnknownArchitecture { found: found.to_owned(), supported }));

@@ -1,12 +1,28 @@
-//! Where Ollama's own files of the DeltaNet models differ from llama.cpp's. Their weights do not: its converter folds
-//! the same constants in, and puts the value heads in the same order.
+//! Where Ollama's own files differ from llama.cpp's. The weights of the DeltaNet models do not: its converter folds
+//! the same constants in, and puts the value heads in the same order. So those load, and the others are refused.
 
 use super::loader::Loader;
-use crate::Result;
+use crate::{Gguf, Problem, Result};
 
 const KV_HEADS: &str = "attention.head_count_kv";
 /// The vision tower, its projector, and a draft layer under the checkpoint's own names.
 const OTHER_PARTS: [&str; 3] = ["v.", "mm.", "mtp."];
+/// The towers and projectors that Ollama puts into a Gemma 4 file.
+const GEMMA_PARTS: [&str; 4] = ["v.", "a.", "mm.", "model.vision_tower."];
+
+/// Knows these files by the marks that Ollama's own loader looks for, in its `llama/compat`.
+pub(super) fn refuse_unsupported(gguf: &Gguf, architecture: &str) -> Result<()> {
+    let has_towers = || gguf.tensor_names().any(|name| GEMMA_PARTS.iter().any(|part| name.starts_with(part)));
+    let instead = match architecture {
+        "gptoss" => "ggml-org/gpt-oss-20b-GGUF",
+        "glm4moelite" => "ggml-org/GLM-4.7-Flash-GGUF",
+        "gemma4" if has_towers() || gguf.get("tokenizer.ggml.model")? == Some("llama") => {
+            "ggml-org/gemma-4-26B-A4B-it-GGUF"
+        }
+        _ => return Ok(()),
+    };
+    Err(gguf.error(Problem::OllamaLayout { instead }))
+}
 
 /// Lets the file's other parts go unused, and refuses it if it states another order of the value heads.
 pub(super) fn accept(file: &Loader) -> Result<()> {

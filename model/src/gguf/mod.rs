@@ -90,6 +90,10 @@ impl Gguf {
         Header::with_metadata(self.shards[0].encoded_values().collect())
     }
 
+    pub(crate) fn keys(&self) -> impl Iterator<Item = &str> {
+        self.shards[0].keys()
+    }
+
     pub fn tensor_names(&self) -> impl Iterator<Item = &str> {
         self.shard_of_tensor.keys().map(String::as_str)
     }

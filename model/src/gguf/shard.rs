@@ -102,6 +102,10 @@ impl Shard {
         }
     }
 
+    pub(super) fn keys(&self) -> impl Iterator<Item = &str> {
+        self.values.keys().map(String::as_str)
+    }
+
     /// Each key, and its value as the file has it.
     pub(super) fn encoded_values(&self) -> impl Iterator<Item = (String, Vec<u8>)> {
         self.values.iter().map(|(key, &start)| {
