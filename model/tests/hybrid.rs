@@ -1,16 +1,18 @@
-//! `qwen35moe` and `qwen4exp`: their variants, their draft layer, and what they refuse.
+//! The DeltaNet models: their variants, their draft layer, and what they refuse.
 
 use std::path::Path;
 
 use tempfile::{NamedTempFile, TempPath};
 use terrace_format::{KvType, TensorType};
 use terrace_model::gguf::Header;
-use terrace_model::synthetic::{Architecture, DraftHead, Mix, Synthetic};
-use terrace_model::{Model, Options};
+use terrace_model::synthetic::{Architecture, DraftHead, Mix, Synthetic, write_quantized};
+use terrace_model::{Gguf, Model, Options};
 use terrace_program::steps::{DeltaNetShape, IndexerShape};
 use terrace_program::{CacheKind, Step};
 
-use crate::{all_weights, assert_refused, ngram_width, reference_path, small, steps_of, written};
+use crate::{
+    all_weights, assert_refused, ngram_width, reference_path, small, steps_of, with_tensors, written,
+};
 
 const BOTH: [Architecture; 2] = [Architecture::Qwen35Moe, Architecture::Qwen4Exp];
 
@@ -97,6 +99,54 @@ fn merged_tensors_and_a_separate_draft_file_give_the_same_weights() {
             "{architecture:?}"
         );
     }
+}
+
+/// The same Qwen3-Next as early converters wrote it, with `ssm_in` in place of `attn_qkv` and `attn_gate`.
+fn with_ssm_in(path: &Path) -> TempPath {
+    let source = Gguf::open(path).unwrap();
+    let [key_heads, head_size] = ["group_count", "state_size"]
+        .map(|key| source.require::<usize>(&format!("qwen3next.ssm.{key}")).unwrap());
+    let mut tensors = Vec::new();
+    for name in source.tensor_names() {
+        let tensor = source.tensor(name).unwrap();
+        let (shape, bytes) = (tensor.shape, tensor.bytes().unwrap());
+        if name.contains("attn_gate") {
+            let qkv = source.tensor(&name.replace("attn_gate", "attn_qkv")).unwrap().bytes().unwrap();
+            let key_bytes = key_heads * head_size * shape.row_bytes();
+            let parts = [&qkv[..key_bytes], &qkv[key_bytes..2 * key_bytes], &qkv[2 * key_bytes..], &bytes];
+            let of_head =
+                |head| parts.map(|part| part.chunks(part.len() / key_heads).nth(head).unwrap()).concat();
+            let whole = Vec::from_iter((0..key_heads).flat_map(of_head));
+            let dims = vec![whole.len() / shape.row_bytes(), shape.cols];
+            tensors.push((name.replace("attn_gate", "ssm_in"), shape.ty, dims, whole));
+        } else if !name.contains("attn_qkv") {
+            tensors.push((name.into(), shape.ty, tensor.dims, bytes));
+        }
+    }
+    with_tensors(source.metadata(), &tensors)
+}
+
+#[test]
+fn an_early_qwen3next_file_is_the_same_model() {
+    for floats in ["qwen3next", "qwen3next-reshaped"].map(reference_path) {
+        let quantized = NamedTempFile::new().unwrap().into_temp_path();
+        write_quantized(&floats, &quantized, |_| ()).unwrap();
+        for path in [&*floats, &*quantized] {
+            let (split, early) = (Model::open(path).unwrap(), Model::open(&with_ssm_in(path)).unwrap());
+            assert!(early.gguf().tensor_names().any(|name| name.contains("ssm_in")));
+            assert_eq!(
+                format!("{:?}", early.spec().program.main),
+                format!("{:?}", split.spec().program.main)
+            );
+            assert!(all_weights(&early) == all_weights(&split), "{floats:?}");
+        }
+    }
+}
+
+#[test]
+fn weights_with_a_hadamard_transform_are_refused() {
+    let file = written(small(Architecture::Qwen35Moe), |header| header.set("prism.hadamard.version", 1u32));
+    assert_refused(&file, "a Hadamard transform folded in (\"prism.hadamard.version\")");
 }
 
 #[test]

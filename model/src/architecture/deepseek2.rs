@@ -83,7 +83,7 @@ impl Latent {
             ("attn_q_b", layer.model.builder.norm(latent, norm))
         };
         let [unrotated, q_rope] =
-            layer.project_interleaved(stem, heads, [unrotated_size, decoupled_size], input)?;
+            layer.project_interleaved(stem, heads, [&[unrotated_size], &[decoupled_size]], input)?;
         let keys = layer.model.matrix(layer.tensor("attn_k_b", &[heads, rank, unrotated_size])?);
         let values = layer.model.matrix(layer.tensor("attn_v_b", &[heads, value_size, rank])?);
 

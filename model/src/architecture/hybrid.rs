@@ -85,13 +85,21 @@ impl Hybrid {
     fn delta_net(&self, layer: &mut Scope, input: ValueId) -> Result<ValueId> {
         let &Self { delta_net: shape, taps, sigmoid_gate, .. } = self;
         let (channels, heads) = (shape.channels(), shape.value_heads);
-        let [qkv, gate] = layer.project_parts(
-            "attn_qkv_gate",
-            [("attn_qkv", channels), ("attn_gate", shape.values())],
-            input,
-        )?;
+        let group = heads / shape.key_heads;
+        let [qkv, gate] = if shape.grouped && layer.has("ssm_in") {
+            // Early files keep the checkpoint's matrix: each key head has its query, its key, and its group's values
+            // and gates.
+            let (key, values) = (shape.head_size, group * shape.head_size);
+            layer.project_interleaved("ssm_in", shape.key_heads, [&[key, key, values], &[values]], input)?
+        } else {
+            layer.project_parts(
+                "attn_qkv_gate",
+                [("attn_qkv", channels), ("attn_gate", shape.values())],
+                input,
+            )?
+        };
         let [beta, alpha] = if shape.grouped {
-            layer.project_interleaved("ssm_ba", shape.key_heads, [heads / shape.key_heads; 2], input)?
+            layer.project_interleaved("ssm_ba", shape.key_heads, [&[group], &[group]], input)?
         } else {
             layer.project_parts("ssm_beta_alpha", [("ssm_beta", heads), ("ssm_alpha", heads)], input)?
         };

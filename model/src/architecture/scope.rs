@@ -104,17 +104,25 @@ impl<'a> Scope<'a> {
         }))
     }
 
-    /// Adds two products for a matrix whose `heads` each have the `parts`' numbers of rows: one for each part.
+    /// Adds two products for a matrix whose `heads` each have consecutive parts with these numbers of rows. A product
+    /// has its first part of all heads, then its second part of all heads, and so on.
     pub fn project_interleaved(
         &mut self,
         stem: &str,
         heads: usize,
-        [first, second]: [usize; 2],
+        parts: [&[usize]; 2],
         input: ValueId,
     ) -> Result<[ValueId; 2]> {
-        let stride = first + second;
+        let stride = parts.into_iter().flatten().sum();
         let whole = self.tensor(stem, &[heads.saturating_mul(stride), self.model.builder.width(input)])?;
-        Ok([0..first, first..stride].map(|rows| self.project_by(whole.rows_of_each(stride, rows), input)))
+        let mut end = 0;
+        Ok(parts.map(|sizes| {
+            let ranges = sizes.iter().map(|rows| {
+                end += rows;
+                end - rows..end
+            });
+            self.project_by(whole.rows_of_each(stride, ranges.collect()), input)
+        }))
     }
 
     /// Adds products of one input, each named with its rows. A file may hold their matrices as one, called `merged`.

@@ -39,11 +39,13 @@ pub(super) struct Scales {
     pub first_row: usize,
 }
 
-/// Runs of `rows` rows, one of which starts every `stride` rows of the file.
-#[derive(Clone, Copy, PartialEq, Eq)]
+/// The file has `groups` groups of `stride` rows. The tensor is the first of `parts` from every group, then the second
+/// from every group, and so on.
+#[derive(Clone, PartialEq, Eq)]
 pub(super) struct Runs {
-    rows: usize,
+    parts: Vec<Range<usize>>,
     stride: usize,
+    groups: usize,
 }
 
 impl Tensor {
@@ -64,7 +66,7 @@ impl Tensor {
                 None => tensor.floats().map(|read| values.get_or_init(|| read))?,
             };
             for (row, scale) in rows.clone().zip(row_scales) {
-                *scale = values[(first_row + self.row_in_file(row)) / rows_each].to_le_bytes();
+                *scale = values[(first_row + self.run_from(row).start) / rows_each].to_le_bytes();
             }
         }
         self.read_rows(rows.start, blocks)
@@ -79,10 +81,9 @@ impl Tensor {
     pub fn read_rows(&self, first_row: usize, out: &mut [u8]) -> Result<()> {
         let end = first_row * self.shape.row_bytes() + out.len();
         assert!(end <= self.shape.bytes(), "a read passes the end of {}", self.name);
-        let (run_rows, mut row, mut rest) =
-            (self.runs.map_or(self.shape.rows, |runs| runs.rows), first_row, out);
+        let (mut row, mut rest) = (first_row, out);
         while !rest.is_empty() {
-            let (rows, run) = (run_rows - row % run_rows, std::mem::take(&mut rest));
+            let (rows, run) = (self.run_from(row).len(), std::mem::take(&mut rest));
             let (run, after) = run.split_at_mut(run.len().min(rows * self.shape.row_bytes()));
             self.file().read(self.row_offset_bytes(row), run).map_err(|problem| problem.at(self.path()))?;
             (row, rest) = (row + rows, after);
@@ -109,21 +110,30 @@ impl Tensor {
         }
     }
 
-    /// The same `rows` of each `stride`, such as one part of every head, as a matrix of its own.
-    pub(crate) fn rows_of_each(&self, stride: usize, rows: Range<usize>) -> Self {
-        let shape = Shape { rows: self.shape.rows / stride * rows.len(), ..self.shape };
-        let runs = Some(Runs { rows: rows.len(), stride });
-        Self { shape, dims: vec![shape.rows, shape.cols], runs, ..self.rows(rows) }
+    /// The same `parts` of each `stride` rows, as a matrix of its own: such as every head's query, and then every
+    /// head's key.
+    pub(crate) fn rows_of_each(&self, stride: usize, parts: Vec<Range<usize>>) -> Self {
+        let groups = self.shape.rows / stride;
+        let rows = groups * parts.iter().map(Range::len).sum::<usize>();
+        Self { runs: Some(Runs { parts, stride, groups }), ..self.rows(0..rows) }
     }
 
-    /// How many rows of the file lie between the first row and this one.
-    fn row_in_file(&self, row: usize) -> usize {
-        self.runs.map_or(row, |runs| row / runs.rows * runs.stride + row % runs.rows)
+    /// Where this row is in the file, with those of the next rows that follow it there. It counts from `offset_bytes`.
+    fn run_from(&self, mut row: usize) -> Range<usize> {
+        let Some(Runs { parts, stride, groups }) = &self.runs else { return row..self.shape.rows };
+        for part in parts {
+            if row < groups * part.len() {
+                let group_start = row / part.len() * stride;
+                return group_start + part.start + row % part.len()..group_start + part.end;
+            }
+            row -= groups * part.len();
+        }
+        panic!("a read passes the end of {}", self.name)
     }
 
     /// A row's offset from the start of the file.
     pub(crate) fn row_offset_bytes(&self, row: usize) -> u64 {
-        (self.offset_bytes + self.row_in_file(row) * self.shape.row_bytes()) as u64
+        (self.offset_bytes + self.run_from(row).start * self.shape.row_bytes()) as u64
     }
 
     pub(crate) fn file(&self) -> &ModelFile {
@@ -137,8 +147,8 @@ impl Tensor {
 
 impl PartialEq for Tensor {
     fn eq(&self, other: &Self) -> bool {
-        (self.path(), self.offset_bytes, self.shape, self.runs)
-            == (other.path(), other.offset_bytes, other.shape, other.runs)
+        (self.path(), self.offset_bytes, self.shape, &self.runs)
+            == (other.path(), other.offset_bytes, other.shape, &other.runs)
     }
 }
 
