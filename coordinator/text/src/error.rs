@@ -20,6 +20,13 @@ pub enum Error {
         "prompt is too long: it has {bytes} bytes and at least {tokens} tokens, but the context holds {limit_tokens}"
     )]
     TooLong { bytes: usize, tokens: usize, limit_tokens: usize },
+    /// The template has passed one of its bounds. Agents shorten their conversation when they find one of these
+    /// phrases: Anthropic's, OpenAI's and llama.cpp's.
+    #[error(
+        "prompt is too long: {0}. That is past the maximum context length of the chat template, so the request \
+         exceeds the available context size"
+    )]
+    TooLongToRender(String),
     #[error("the model file has no chat template: send a plain prompt, or name one with --chat-template")]
     NoTemplate,
     #[error("the model's chat template failed: {0}")]

@@ -73,7 +73,9 @@ fn a_template_is_stopped_before_it_takes_too_much() {
             .starts_with("prompt is too long")
     );
     let spinning = "{% for a in range(n or 0) %}{% for b in range(n) %}{% endfor %}{% endfor %}";
-    assert!(error(spinning, &chat).contains("too long to render"));
+    assert!(
+        error(spinning, &chat).starts_with("prompt is too long: the conversation takes too long to render")
+    );
 }
 
 #[test]
@@ -114,10 +116,12 @@ fn answers_that_never_settle_are_read_to_their_end() {
 fn the_other_families_answers_that_never_settle_are_read_to_their_end() {
     let (glm, minimax) =
         ("<tool_call>f<arg_key>point</arg_key><arg_value>", "<invoke name=\"f\"><parameter name=\"point\">");
-    let cases: [(&str, &str, &[&str]); 9] = [
+    let cases: [(&str, &str, &[&str]); 11] = [
         (GLM_4_7, "", &[glm, "<tool_call>", "<tool_call>f"]),
         (GLM_4_7, glm, &["<arg_key>", "</arg_value>a", " "]),
         (GLM_4_7, "<tool_call>", &["f"]),
+        (GLM_4_7, "```\n", &[glm, "<tool_call>"]),
+        (GEMMA_4, "", &["call:", "call:f{", "`<|tool_call>call:f{a:<|\"|>"]),
         (MINIMAX_M2, "</think>", &[minimax, "<invoke name="]),
         (GEMMA_4, "", &["<|tool_call>", "<|tool_call>call:f{", "<|channel>"]),
         (GEMMA_4, "<|tool_call>call:f{", &["a", " ", "a:[", "<|\"|>"]),

@@ -15,7 +15,8 @@ use tokio_util::sync::CancellationToken;
 use crate::error::Error;
 
 const NAME: &str = "template";
-/// The most instructions in one rendering. Qwen's templates take a few hundred for a message.
+/// The most instructions in one rendering. Qwen's templates take a few hundred for a message. Those of
+/// gpt-oss and Gemma look at all later messages for each, and so spend it on about a thousand rounds of calls.
 const FUEL: u64 = 20_000_000;
 
 pub struct Template(Environment<'static>);
@@ -100,9 +101,11 @@ impl From<minijinja::Error> for Error {
     fn from(error: minijinja::Error) -> Self {
         match error.kind() {
             ErrorKind::WriteFailure => {
-                return Self::Invalid(format!("prompt is too long: it has more than {MAX_BYTES} bytes"));
+                return Self::TooLongToRender(format!("it has more than {MAX_BYTES} bytes"));
             }
-            ErrorKind::OutOfFuel => return Self::Invalid("the conversation takes too long to render".into()),
+            ErrorKind::OutOfFuel => {
+                return Self::TooLongToRender("the conversation takes too long to render".into());
+            }
             _ => {}
         }
         let cause = error.detail().map_or_else(|| error.kind().to_string(), str::to_string);
