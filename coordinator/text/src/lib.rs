@@ -57,6 +57,7 @@ impl Text {
         let dialect = Dialect::new(vocabulary, &tokenizer);
         if let Ok(dialect) = &dialect {
             tokenizer.set_markers(dialect.protocol.marker_tokens());
+            tokenizer.set_text_tokens(dialect.protocol.text_tokens());
             tokenizer.add_end_tokens(dialect.protocol.end_tokens());
         }
         let tokenizer = Arc::new(tokenizer);

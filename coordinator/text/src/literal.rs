@@ -28,6 +28,9 @@ pub struct Literal {
     /// Where in `json` the token that is being read starts.
     token_start: usize,
     tokens: usize,
+    /// See `push_to_arguments`.
+    has_doubled_start: bool,
+    has_doubled_end: bool,
 }
 
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -118,6 +121,27 @@ impl Literal {
         let missing: String = self.closers.chars().rev().collect();
         missing.chars().try_for_each(|closer| self.push(closer))?;
         Ok(missing)
+    }
+
+    /// Whether a closing brace too many may have closed an object early, and left its last members to the one
+    /// around it.
+    pub fn may_have_closed_early(&self) -> bool {
+        self.json.contains(r#"},""#)
+    }
+
+    /// Like `push`, for the arguments of a call, whose first brace and last brace may be doubled.
+    pub fn push_to_arguments(&mut self, character: char) -> Result<(), Broken> {
+        match character {
+            '{' if self.json == "{" && self.expects_key() && !self.has_doubled_start => {
+                self.has_doubled_start = true;
+                Ok(())
+            }
+            '}' if self.is_whole() && !self.has_doubled_end => {
+                self.has_doubled_end = true;
+                if self.has_doubled_start || !self.may_have_closed_early() { Ok(()) } else { Err(Broken) }
+            }
+            _ => self.push(character),
+        }
     }
 
     pub fn push(&mut self, character: char) -> Result<(), Broken> {

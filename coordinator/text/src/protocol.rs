@@ -21,6 +21,12 @@ pub trait Protocol: Sync {
         &[]
     }
 
+    /// The tags that count as their spellings in an answer, even where the file makes them special tokens. So one
+    /// grammar serves every file.
+    fn text_tokens(&self) -> &'static [&'static str] {
+        &[]
+    }
+
     /// The spellings of tokens that end an answer, beside those that the model file names.
     fn end_tokens(&self) -> &'static [&'static str] {
         &[]
@@ -85,6 +91,11 @@ pub trait Parser: Send {
 
     /// A token that ends the answer, unless the request ignores those.
     fn push_end(&mut self, _spelling: &str, _events: &mut Events) {}
+
+    /// Whether the model has gone on to write another's message. No events come of that.
+    fn has_left_its_turn(&self) -> bool {
+        false
+    }
 
     /// Gives up what was held back.
     fn finish(&mut self, finish: Finish, events: &mut Events);

@@ -66,6 +66,7 @@ proptest! {
             Damage::Cut(Finish::Length), Damage::Cut(Finish::Stop),
         ]),
         place in any::<Index>(),
+        asks_for_results in any::<bool>(),
     ) {
         let mut pieces = form.pieces("save", &meant);
         let structure: Vec<usize> = (0..pieces.len()).filter(|&at| pieces[at].1).collect();
@@ -92,6 +93,7 @@ proptest! {
             ids.truncate(place.index(ids.len()));
             finish
         } else {
+            ids.extend(request.bytewise(if asks_for_results { form.after_calls() } else { "" }));
             Finish::Stop
         };
         let read = request.run(&ids, finish);

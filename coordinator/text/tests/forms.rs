@@ -39,6 +39,15 @@ impl Form {
         if self == Self::MiniMax { "</think>\n\n" } else { "" }
     }
 
+    /// The token with which the model asks for its calls' results, in the forms whose calls can do without it.
+    pub fn after_calls(self) -> &'static str {
+        match self {
+            Self::Glm | Self::GlmLines => "<|observation|>",
+            Self::Gemma => "<|tool_response>",
+            _ => "",
+        }
+    }
+
     /// An answer that calls the tool `name` with each of these objects.
     pub fn answer(self, name: &str, calls: &[Value]) -> String {
         let text: String = self.pieces(name, calls).into_iter().map(|(piece, _)| piece).collect();

@@ -2,6 +2,7 @@ mod answers;
 mod bounds;
 mod calls;
 mod damage;
+mod endings;
 mod families;
 mod forms;
 mod grammar;

@@ -35,6 +35,19 @@ pub fn model(template: &str) -> Text {
 
 /// The further tokens are numbered after all others.
 pub fn with_tokens(template: &str, further: &[&str]) -> Text {
+    with_typed_tokens(
+        template,
+        &Vec::from_iter(further.iter().map(|&text| (text, TokenKind::Added))),
+        |_, kind| kind,
+    )
+}
+
+/// `retype` may give any token another kind.
+pub fn with_typed_tokens(
+    template: &str,
+    further: &[(&str, TokenKind)],
+    retype: impl Fn(&str, TokenKind) -> TokenKind,
+) -> Text {
     let mut invisible = '\u{100}'..;
     let spell = |byte: u8| match byte {
         b'!'..=b'~' | 0xA1..=0xAC | 0xAE.. => char::from(byte).to_string(),
@@ -49,7 +62,8 @@ pub fn with_tokens(template: &str, further: &[&str]) -> Text {
     let constrain = template.contains("<|message|>").then_some("<|constrain|>");
     let tokens = tokens.chain(spelled(OTHER_SPECIAL).chain(constrain).map(|text| (text, TokenKind::Special)));
     let tokens = tokens.chain(spelled(OTHER_ADDED).map(|text| (text, TokenKind::Added)));
-    let tokens = tokens.chain(further.iter().map(|&text| (text, TokenKind::Added))).collect();
+    let tokens =
+        tokens.map(|(text, kind)| (text, retype(text, kind))).chain(further.iter().copied()).collect();
     let chat_template = Some(template).filter(|source| !source.is_empty());
     Text::new(&Vocabulary {
         pre_tokenizer: "refact",

@@ -17,6 +17,8 @@ pub enum Ending {
     SingleCall,
     /// See [`Event::CallAbandoned`].
     AbandonedCall,
+    /// The model has begun to invent a message of the user or of a tool.
+    ForeignTurn,
 }
 
 pub struct Decoder {
@@ -46,7 +48,12 @@ impl Decoder {
     pub fn push(&mut self, token: u32) -> Vec<Event> {
         self.reasoning_tokens += usize::from(self.reader.is_reasoning());
         let parsed = self.reader.push(token);
-        self.up_to_ending(parsed).0
+        let mut events = self.up_to_ending(parsed);
+        if self.ending.is_none() && self.reader.parser.has_left_its_turn() {
+            events.push(Event::Text(self.stops.release()));
+            self.ending = Some(Ending::ForeignTurn);
+        }
+        events.0
     }
 
     /// Gives up what was held back. An unfinished character is dropped.

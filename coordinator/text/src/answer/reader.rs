@@ -40,8 +40,11 @@ impl TokenReader {
         // An end token is no part of the text, even where the vocabulary does not call it special.
         if self.tokenizer.end_tokens().contains(&token) {
             self.parser.push_end(&String::from_utf8_lossy(bytes), &mut events);
-        } else if self.tokenizer.is_special(token) && !(self.shows_markers && self.tokenizer.is_marker(token))
+        } else if self.tokenizer.is_special_in_answers(token)
+            && !(self.shows_markers && self.tokenizer.is_marker(token))
         {
+            // Nothing can finish a character across it, and its first bytes must not spoil the text that follows.
+            self.characters = Utf8Joiner::default();
             self.parser.push_special(&String::from_utf8_lossy(bytes), &mut events);
         } else {
             self.parser.push_text(&self.characters.push(bytes), &mut events);

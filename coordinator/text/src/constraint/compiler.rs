@@ -49,7 +49,7 @@ impl Compiler {
         let ends = tokenizer.end_tokens();
         let end = *ends.first().ok_or_else(|| refused("the model has no token that ends an answer"))?;
         // No text matches a token that starts with the marker.
-        let word = |id| match tokenizer.is_special(id) || ends.contains(&id) {
+        let word = |id| match tokenizer.is_special_in_answers(id) || ends.contains(&id) {
             true => [&[TokTrie::SPECIAL_TOKEN_MARKER], tokenizer.bytes(id)].concat(),
             false => tokenizer.bytes(id).into(),
         };

@@ -16,7 +16,7 @@ use crate::grammar::{JsonRules, NOT_IN_BARE_KEY, Rules, literal};
 use crate::literal::{Literal, quote};
 use crate::protocol::{AnswerParts, Event, Events, Markers, Parser, Preamble, Protocol, Thinking, Tools};
 use crate::schema::Refusal;
-use crate::tagged::{self, CallReader, Reading, Syntax, TaggedParser, Wait, starts_with};
+use crate::tagged::{self, CallReader, End, Reading, Syntax, TaggedParser, Wait, starts_with};
 
 const CHANNEL_OPEN: &str = "<|channel>";
 const CHANNEL_CLOSE: &str = "<channel|>";
@@ -31,11 +31,12 @@ const DELIMITER_TOKEN: &str = "\u{FDD2}";
 const SYNTAX: Syntax = Syntax {
     reasoning: Markers { open: "<|channel>thought", close: CHANNEL_CLOSE, forced_close: "\n<channel|>" },
     openings: &[CALL_OPEN],
-    insides: &[],
+    insides: &[BEFORE_NAME],
     bound_inside: None,
     closing: CALL_CLOSE,
     adjoins_text: true,
-    reader: |tools, _| Box::new(GemmaCall::new(tools)),
+    after_calls: Some(RESPONSE_OPEN),
+    reader: |tools, is_opened| Box::new(GemmaCall::new(tools, is_opened)),
 };
 
 pub struct Gemma;
@@ -119,6 +120,10 @@ impl Parser for GemmaParser {
         spell_delimiters(events);
     }
 
+    fn push_end(&mut self, spelling: &str, events: &mut Events) {
+        self.0.push_end(spelling, events);
+    }
+
     fn finish(&mut self, finish: Finish, events: &mut Events) {
         self.0.finish(finish, events);
         spell_delimiters(events);
@@ -132,6 +137,8 @@ impl Parser for GemmaParser {
 /// Reads `call:f{x:1}` and the closing marker, and spells the arguments as JSON for a `Literal`.
 struct GemmaCall {
     tools: Arc<Tools>,
+    /// The opening marker was there, or the closing one has come.
+    has_marker: bool,
     name: String,
     arguments: Literal,
     /// How far the text has been read, and where the last piece that was no white space ends.
@@ -160,10 +167,11 @@ enum Place {
 const BEFORE_STRING: [char; 4] = [':', ',', '[', '{'];
 
 impl GemmaCall {
-    fn new(tools: Arc<Tools>) -> Self {
+    fn new(tools: Arc<Tools>, is_opened: bool) -> Self {
         let (name, arguments) = Default::default();
         Self {
             tools,
+            has_marker: is_opened,
             name,
             arguments,
             at: 0,
@@ -179,7 +187,7 @@ impl GemmaCall {
     }
 
     /// Returns whether the text read so far is a call.
-    fn advance(&mut self, text: &str, end: Option<Finish>) -> Result<bool, Wait> {
+    fn advance(&mut self, text: &str, end: Option<End>) -> Result<bool, Wait> {
         loop {
             let rest = &text[self.at..];
             let Some(next) = rest.chars().next() else { return end.map(|_| self.is_whole()).ok_or(Wait) };
@@ -199,16 +207,25 @@ impl GemmaCall {
                 (Place::Name, CALL_OPEN) if self.name.is_empty() => {}
                 (_, CALL_OPEN) => return Ok(self.is_whole()),
                 (place, CALL_CLOSE) => {
-                    self.at += piece.len();
+                    (self.at, self.has_marker) = (self.at + piece.len(), true);
                     return Ok(place == Place::Arguments
                         && !self.is_spoiled
                         && self.arguments.close_object());
                 }
                 (Place::Name, "{") => self.start_arguments(),
-                (Place::Name, _) if Tool::is_name_character(next) => self.name.push(next),
-                (Place::Name, _) if next.is_whitespace() && self.name.is_empty() => {}
+                (Place::Name, _)
+                    if Tool::is_name_character(next)
+                        && (self.piece_end == self.at || self.tool().is_empty()) =>
+                {
+                    self.name.push(next);
+                }
+                // In prose, white space after `call:` is far more common than a call.
+                (Place::Name, _) if next.is_whitespace() && (self.has_marker || !self.tool().is_empty()) => {}
                 (Place::Name, _) => return Ok(false),
-                _ if self.arguments.is_whole() && !next.is_whitespace() => return Ok(false),
+                // Another call without markers may follow one. If prose does, the section drops both.
+                _ if self.arguments.is_whole() && !next.is_whitespace() && next != '}' => {
+                    return Ok(self.is_whole() && !self.has_marker);
+                }
                 (_, DELIMITER) => self.read_delimiter(DELIMITER, text),
                 (_, DELIMITER_TOKEN) => self.read_delimiter(DELIMITER_TOKEN, text),
                 _ => self.read_character(next, text, end)?,
@@ -220,8 +237,13 @@ impl GemmaCall {
         }
     }
 
+    /// The name so far, without `call:` or what is left of that.
+    fn tool(&self) -> &str {
+        self.name.strip_prefix(BEFORE_NAME).or(self.name.strip_prefix(':')).unwrap_or(&self.name)
+    }
+
     fn start_arguments(&mut self) {
-        self.name = self.name.strip_prefix(BEFORE_NAME).unwrap_or(&self.name).into();
+        self.name = self.tool().into();
         self.is_spoiled = self.tools.find(&self.name).is_none();
         self.place = Place::Arguments;
         self.write("{");
@@ -259,7 +281,7 @@ impl GemmaCall {
     }
 
     /// Models also write keys and strings in JSON's quotes and in Python's, which the literal reads.
-    fn read_character(&mut self, next: char, text: &str, end: Option<Finish>) -> Result<(), Wait> {
+    fn read_character(&mut self, next: char, text: &str, end: Option<End>) -> Result<(), Wait> {
         match self.place {
             Place::Unopened(_) => {}
             Place::Key(start) if next == ':' => {
@@ -280,11 +302,12 @@ impl GemmaCall {
     }
 
     fn write(&mut self, json: &str) {
-        self.is_spoiled = self.is_spoiled || json.chars().any(|next| self.arguments.push(next).is_err());
+        self.is_spoiled =
+            self.is_spoiled || json.chars().any(|next| self.arguments.push_to_arguments(next).is_err());
     }
 }
 
-fn may_start_literal(text: &str, end: Option<Finish>) -> Result<bool, Wait> {
+fn may_start_literal(text: &str, end: Option<End>) -> Result<bool, Wait> {
     let mut is_constant = false;
     for word in ["true", "false", "null", "none", "True", "False", "None"] {
         is_constant |= starts_with(text, word, end)?;
@@ -295,13 +318,18 @@ fn may_start_literal(text: &str, end: Option<Finish>) -> Result<bool, Wait> {
 }
 
 impl CallReader for GemmaCall {
-    fn read(&mut self, text: &str, end: Option<Finish>) -> Reading {
+    fn read(&mut self, text: &str, end: Option<End>) -> Reading {
         let Ok(is_call) = self.advance(text, end) else { return Reading::Waiting };
         let call = is_call.then(|| Call { name: self.name.clone(), arguments: self.arguments.json().into() });
         Reading::Done { calls: call.into_iter().collect(), used_bytes: self.at }
     }
 
     fn certain(&self) -> Option<(&str, &str)> {
-        self.arguments.open_object().filter(|_| !self.is_spoiled).map(|json| (self.name.as_str(), json))
+        let json = self.arguments.open_object().filter(|_| self.has_marker && !self.is_spoiled)?;
+        Some((&self.name, json))
+    }
+
+    fn lacks_markers(&self) -> bool {
+        !self.has_marker
     }
 }

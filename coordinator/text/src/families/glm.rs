@@ -10,18 +10,23 @@ use std::sync::Arc;
 use crate::grammar::{JsonRules, Rules};
 use crate::protocol::{AnswerParts, Markers, Parser, Protocol, Thinking, Tools};
 use crate::schema::Refusal;
-use crate::tagged::{self, KeyForm, Pair, Syntax, TOOL_CALL, TOOL_CALL_TAGS, TaggedParser, Tags};
+use crate::tagged::{self, KeyForm, Pair, Syntax, THINK, TOOL_CALL, TOOL_CALL_TAGS, TaggedParser, Tags};
 
+const KEY: Pair = Pair { open: "<arg_key>", close: "</arg_key>" };
+const VALUE: Pair = Pair { open: "<arg_value>", close: "</arg_value>" };
+const OBSERVATION: &str = "<|observation|>";
 const TAGS: Tags = Tags {
     call: TOOL_CALL_TAGS.call,
     function: None,
-    parameter: Pair { open: "<arg_key>", close: "</arg_value>" },
-    key_form: KeyForm::Element { close: "</arg_key>", value_open: "<arg_value>" },
+    parameter: Pair { open: KEY.open, close: VALUE.close },
+    key_form: KeyForm::Element { close: KEY.close, value_open: VALUE.open },
     frames_values: false,
+    groups_functions: false,
 };
 const SYNTAX: Syntax = Syntax {
     insides: &[],
     adjoins_text: true,
+    after_calls: Some(OBSERVATION),
     reader: |tools, is_opened| tagged::call_reader(&TAGS, tools, is_opened),
     ..TOOL_CALL
 };
@@ -33,9 +38,22 @@ impl Protocol for Glm {
         source.contains(TAGS.call.open) && source.contains(TAGS.parameter.open)
     }
 
+    fn text_tokens(&self) -> &'static [&'static str] {
+        &[
+            THINK.open,
+            THINK.close,
+            TAGS.call.open,
+            TAGS.call.close,
+            KEY.open,
+            KEY.close,
+            VALUE.open,
+            VALUE.close,
+        ]
+    }
+
     /// A turn has no end of its own, so the model ends one by starting the next.
     fn end_tokens(&self) -> &'static [&'static str] {
-        &["<|user|>", "<|observation|>", "<|developer|>"]
+        &["<|user|>", OBSERVATION, "<|developer|>"]
     }
 
     fn reasoning_markers(&self) -> Markers {

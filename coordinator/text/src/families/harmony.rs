@@ -134,6 +134,8 @@ enum Place {
     Header(Header),
     Prose(Kind),
     Call(Box<OpenCall>),
+    /// In a message of the user or of a tool, or after one.
+    Foreign,
 }
 
 impl Default for Place {
@@ -153,6 +155,8 @@ struct Header {
     /// With a space for each marker.
     text: String,
     has_markers: bool,
+    /// It has a role, unlike the first header, whose start is in the prompt.
+    has_start: bool,
     /// Where the last channel's name starts. The model sometimes begins with a wrong one.
     channel_start: Option<usize>,
 }
@@ -171,6 +175,7 @@ impl Header {
     fn push_marker(&mut self, marker: &str) {
         self.text.push(' ');
         self.has_markers = true;
+        self.has_start |= marker == START;
         if marker == CHANNEL {
             self.channel_start = Some(self.text.len());
         }
@@ -183,6 +188,20 @@ impl Header {
             .skip(1)
             .filter_map(|rest| rest.split(|next| !Tool::is_name_character(next)).next());
         names.filter(|name| !["", "assistant", "user"].contains(name))
+    }
+
+    /// Whether its role is another's. A header that goes straight to its channel or recipient is the assistant's.
+    fn is_foreign(&self) -> bool {
+        let role = self.text.split(' ').nth(1).filter(|_| self.has_start).unwrap_or_default();
+        !role.is_empty() && !["assistant", "to="].iter().chain(&CHANNELS).any(|own| role.starts_with(own))
+    }
+
+    /// Whether it is the header of a call and nothing else, so that only `<|message|>` can come before the arguments.
+    fn awaits_arguments(&self) -> bool {
+        let is_usual = |word| ["assistant", "commentary", "analysis", "json", "code"].contains(&word);
+        self.has_markers
+            && self.recipients().next().is_some()
+            && self.text.split_whitespace().all(|word| word.starts_with("to=") || is_usual(word))
     }
 
     /// A message for a tool is never hidden in the reasoning, since the answer ends with it.
@@ -204,6 +223,12 @@ impl Header {
 impl HarmonyParser {
     fn push(&mut self, character: char, events: &mut Events) {
         match &mut self.place {
+            Place::Foreign => {}
+            Place::Header(header) if character == '{' && header.awaits_arguments() => {
+                let header = take(header);
+                self.start_body(&header, events);
+                self.push(character, events);
+            }
             Place::Header(header) => {
                 header.text.push(character);
                 if header.text.len() > MAX_HEADER_BYTES {
@@ -215,7 +240,7 @@ impl HarmonyParser {
             &mut Place::Prose(kind) => self.send(kind, character.encode_utf8(&mut [0; 4]), events),
             Place::Call(call) => {
                 call.text.push(character);
-                call.is_broken = call.is_broken || call.arguments.push(character).is_err();
+                call.is_broken = call.is_broken || call.arguments.push_to_arguments(character).is_err();
                 let may_stream = !call.is_broken && call.text.len() > HELD_CALL_BYTES;
                 if let Some(arguments) = call.arguments.open_object().filter(|_| may_stream) {
                     call.stream.send(&call.name, arguments, events);
@@ -225,6 +250,10 @@ impl HarmonyParser {
     }
 
     fn start_body(&mut self, header: &Header, events: &mut Events) {
+        if header.is_foreign() {
+            self.place = Place::Foreign;
+            return;
+        }
         self.place = Place::Prose(header.kind());
         let Some(recipient) = header.recipients().next() else { return };
         let (name, text) =
@@ -242,6 +271,7 @@ impl HarmonyParser {
         match take(&mut self.place) {
             Place::Header(header) => self.send(header.kind(), header.stray_text(), events),
             Place::Prose(_) => {}
+            Place::Foreign => self.place = Place::Foreign,
             Place::Call(call) => {
                 let OpenCall { name, text, mut arguments, is_broken, stream } = *call;
                 if is_closed && arguments.json().is_empty() && !is_broken {
@@ -279,6 +309,7 @@ impl Parser for HarmonyParser {
             Place::Header(header) => Place::Header(header.clone()),
             Place::Prose(kind) => Place::Prose(*kind),
             Place::Call(_) => return None,
+            Place::Foreign => Place::Foreign,
         };
         Some(Box::new(Self { tools: self.tools.clone(), place, ..*self }))
     }
@@ -289,6 +320,7 @@ impl Parser for HarmonyParser {
 
     fn push_special(&mut self, spelling: &str, events: &mut Events) {
         match (&mut self.place, spelling) {
+            (Place::Foreign, _) => {}
             (Place::Call(call), _) if call.arguments.is_in_string() => self.push_text(spelling, events),
             (Place::Header(header), CHANNEL | CONSTRAIN) => header.push_marker(spelling),
             (Place::Header(header), MESSAGE) => {
@@ -311,6 +343,10 @@ impl Parser for HarmonyParser {
         self.end_message(spelling == CALL, events);
     }
 
+    fn has_left_its_turn(&self) -> bool {
+        matches!(self.place, Place::Foreign)
+    }
+
     fn finish(&mut self, finish: Finish, events: &mut Events) {
         let is_cut_in_header =
             finish == Finish::Length && matches!(&self.place, Place::Header(header) if header.has_markers);
@@ -323,7 +359,7 @@ impl Parser for HarmonyParser {
         match self.place {
             Place::Header(_) => Thinking::Optional,
             Place::Prose(Kind::Reasoning) => Thinking::Open,
-            Place::Prose(Kind::Text) | Place::Call(_) => Thinking::Off,
+            Place::Prose(Kind::Text) | Place::Call(_) | Place::Foreign => Thinking::Off,
         }
     }
 }

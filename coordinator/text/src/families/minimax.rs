@@ -22,6 +22,7 @@ const TAGS: Tags = Tags {
     parameter: Pair { open: "<parameter name=", close: "</parameter>" },
     key_form: KeyForm::Quoted,
     frames_values: false,
+    groups_functions: true,
 };
 const SYNTAX: Syntax = Syntax {
     reasoning: THINK,
@@ -30,6 +31,7 @@ const SYNTAX: Syntax = Syntax {
     bound_inside: Some(INVOKE),
     closing: TAGS.call.close,
     adjoins_text: false,
+    after_calls: None,
     reader: |tools, is_opened| tagged::call_reader(&TAGS, tools, is_opened),
 };
 

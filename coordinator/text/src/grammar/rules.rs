@@ -93,16 +93,21 @@ impl<'a> Rules<'a> {
 
     /// A protocol's marker: the special tokens that it spells, and the text between them.
     pub fn marker(&self, text: &str) -> String {
-        let parts = self.tokenizer.split_specials(text, &[]).into_iter();
-        let parts =
-            parts.map(|(part, special)| special.map_or_else(|| literal(part), |id| format!("<[{id}]>")));
+        let parts = self
+            .marker_parts(text)
+            .map(|(part, special)| special.map_or_else(|| literal(part), |id| format!("<[{id}]>")));
         format!("({})", parts.collect::<Vec<_>>().join(" "))
+    }
+
+    fn marker_parts<'t>(&self, text: &'t str) -> impl Iterator<Item = (&'t str, Option<u32>)> {
+        let parts = self.tokenizer.split_specials(text, &[]).into_iter();
+        parts.map(|(part, id)| (part, id.filter(|&id| self.tokenizer.is_special_in_answers(id))))
     }
 
     /// Any text, up to and with the first `marker`. Parsers also read the spelling of its special token.
     pub fn text_through(&mut self, marker: &str) -> String {
         let spelled = self.lazy(&format!("{ANY_TEXT} {}", literal(marker)));
-        match self.tokenizer.find_specials(marker).next() {
+        match self.marker_parts(marker).find_map(|(_, special)| special) {
             Some(_) => format!("({ANY_TEXT} {} | {spelled})", self.marker(marker)),
             None => spelled,
         }

@@ -1,25 +1,28 @@
-//! Reads `{"name": "f", "arguments": {"x": 1}}`, or a list of such calls.
+//! Reads `{"name": "f", "arguments": {"x": 1}}`, a list of such calls, or the arguments alone after a tool's name.
 
 use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::Arc;
 
 use serde_json::value::RawValue;
-use terrace_interface::Finish;
 
-use super::syntax::{CallReader, Reading};
+use super::syntax::{CallReader, End, Reading};
 use super::tags::{Cursor, Tag, Tags, Wait};
 use crate::call_stream::Call;
-use crate::literal::Literal;
+use crate::literal::{Literal, quote};
 use crate::protocol::Tools;
 
 const BEFORE_NAME: &str = r#"{"name":""#;
 const AFTER_NAME: &str = r#"","arguments":{"#;
+/// The keys under which a call may have its arguments.
+const WRAPPING_KEYS: [&str; 3] = ["arguments", "parameters", "function"];
 
 pub struct JsonCall {
     tags: &'static Tags,
     tools: Arc<Tools>,
     is_opened: bool,
+    /// The text has only the arguments. The reader writes the rest of the call around them.
+    is_after_name: bool,
     /// How far the text has been read.
     at: usize,
     literal: Literal,
@@ -37,10 +40,17 @@ struct FirstCall {
 
 impl JsonCall {
     pub fn new(tags: &'static Tags, tools: Arc<Tools>, at: usize, is_opened: bool) -> Self {
-        Self { tags, tools, is_opened, at, literal: Literal::default(), first: None }
+        Self { tags, tools, is_opened, is_after_name: false, at, literal: Literal::default(), first: None }
     }
 
-    fn advance(&mut self, text: &str, end: Option<Finish>) -> Result<Option<Vec<Call>>, Wait> {
+    pub fn after_name(tags: &'static Tags, tools: Arc<Tools>, name: &str, at: usize) -> Self {
+        let mut call = Self { is_after_name: true, ..Self::new(tags, tools, at, true) };
+        let head = format!(r#"{{"name":{},"arguments":"#, quote(name));
+        head.chars().try_for_each(|character| call.literal.push(character)).expect("the head is JSON");
+        call
+    }
+
+    fn advance(&mut self, text: &str, end: Option<End>) -> Result<Option<Vec<Call>>, Wait> {
         while !self.literal.is_whole() {
             match text[self.at..].chars().next() {
                 Some(character) if character != '<' || self.literal.is_in_string() => {
@@ -49,6 +59,9 @@ impl JsonCall {
                     }
                     self.at += character.len_utf8();
                     self.follow_first_call();
+                    if self.is_after_name && character == '}' && self.literal.depth() == 1 {
+                        self.literal.push('}').expect("the arguments are whole");
+                    }
                 }
                 _ => return self.end_early(Cursor::new(self.tags, text, self.at, end)),
             }
@@ -78,7 +91,9 @@ impl JsonCall {
     fn end_early(&mut self, mut cursor: Cursor) -> Result<Option<Vec<Call>>, Wait> {
         let allowed: &[&str] = match cursor.next()? {
             Tag::EndCall => &["]", "}", "}}"],
-            Tag::End(Finish::Stop) if self.is_opened && self.literal.json().ends_with('}') => &["]", "}"],
+            Tag::End(End::Stop | End::Calls) if self.is_opened && self.literal.json().ends_with('}') => {
+                &["]", "}"]
+            }
             _ => &[],
         };
         let Some(missing) = self.literal.close().ok().filter(|missing| allowed.contains(&missing.as_str()))
@@ -107,9 +122,8 @@ impl JsonCall {
             Tag::Text(first) if self.is_opened && is_on_new_line && first.is_alphabetic() => before,
             _ => return Ok(None),
         };
-        // A brace too many may have closed an object early, and left its last members to the one around it.
-        let json = self.literal.json();
-        let is_evident = !has_surplus_braces || json.ends_with("}}") && !json.contains(r#"},""#);
+        let is_evident = !has_surplus_braces
+            || self.literal.json().ends_with("}}") && !self.literal.may_have_closed_early();
         Ok(self.calls().filter(|_| is_evident))
     }
 
@@ -120,15 +134,22 @@ impl JsonCall {
             false => vec![serde_json::from_str(json).ok()?],
         };
         let offered = |item: &RawValue| call(item).filter(|call| self.tools.find(&call.name).is_some());
-        items.into_iter().map(offered).collect()
+        // What follows a name may also be a whole call, with the name once more.
+        let is_evident = |call: &Call| !(self.is_after_name && wraps_arguments(&call.arguments));
+        items.into_iter().map(|item| offered(item).filter(is_evident)).collect()
     }
+}
+
+fn wraps_arguments(json: &str) -> bool {
+    serde_json::from_str::<HashMap<String, &RawValue>>(json)
+        .is_ok_and(|fields| WRAPPING_KEYS.iter().any(|key| fields.contains_key(*key)))
 }
 
 /// Models also say `parameters`, put the arguments in a string, and wrap a call as OpenAI's API does. Any other
 /// key may be an argument that has strayed, so it makes this no call.
 fn call(json: &RawValue) -> Option<Call> {
     let mut fields: HashMap<String, &RawValue> = serde_json::from_str(json.get()).ok()?;
-    let has_arguments = ["arguments", "parameters", "function"].iter().any(|key| fields.contains_key(*key));
+    let has_arguments = WRAPPING_KEYS.iter().any(|key| fields.contains_key(*key));
     fields.retain(|key, _| !(has_arguments && ["id", "type"].contains(&key.as_str())));
     if let Some(inner) = fields.get("function").filter(|_| fields.len() == 1) {
         return call(inner);
@@ -146,7 +167,7 @@ fn call(json: &RawValue) -> Option<Call> {
 }
 
 impl CallReader for JsonCall {
-    fn read(&mut self, text: &str, end: Option<Finish>) -> Reading {
+    fn read(&mut self, text: &str, end: Option<End>) -> Reading {
         match self.advance(text, end) {
             Ok(calls) => Reading::Done { calls: calls.unwrap_or_default(), used_bytes: self.at },
             Err(Wait) => Reading::Waiting,

@@ -15,6 +15,6 @@ mod xml_grammar;
 
 pub use grammar::{answer_grammar, framed_calls, json_call_grammar, repeated_calls};
 pub use parser::TaggedParser;
-pub use syntax::{CallReader, Reading, Syntax, THINK};
+pub use syntax::{CallReader, End, Reading, Syntax, THINK};
 pub use tags::{KeyForm, Pair, Tags, Wait, starts_with};
 pub use tool_call::{CALL_CLOSE, CALL_OPEN, FUNCTION, TOOL_CALL, TOOL_CALL_TAGS, call_reader, json_call};

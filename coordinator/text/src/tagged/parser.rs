@@ -5,7 +5,7 @@ use std::sync::Arc;
 use terrace_interface::Finish;
 
 use super::section::Section;
-use super::syntax::Syntax;
+use super::syntax::{End, Syntax};
 use crate::protocol::{Events, Parser, Thinking, Tools};
 
 pub struct TaggedParser {
@@ -19,6 +19,10 @@ pub struct TaggedParser {
     partial_marker: String,
     /// Only line breaks have come since a marker, so a repetition of it is dropped too.
     is_after_marker: bool,
+    /// The reasoning, if it was closed on a call and nothing has come since. The answer's end may yet prove that call.
+    closed_reasoning: Option<Section>,
+    /// The last token was `Syntax::after_calls`.
+    awaits_results: bool,
 }
 
 impl TaggedParser {
@@ -31,6 +35,8 @@ impl TaggedParser {
             leading_space: String::new(),
             partial_marker: String::new(),
             is_after_marker: thinking == Thinking::Open,
+            closed_reasoning: None,
+            awaits_results: false,
         }
     }
 
@@ -57,6 +63,7 @@ impl TaggedParser {
                     self.start_section(if marker == open { Thinking::Open } else { Thinking::Off }, events);
                 }
                 Some(_) => return,
+                None if self.has_opening_tag() => self.open_by_tag(events),
                 None => {
                     let first = self.partial_marker.remove(0);
                     self.pass_on(first, events);
@@ -65,9 +72,34 @@ impl TaggedParser {
         }
     }
 
+    /// The tag that starts the reasoning's opening marker. It is enough where the model leaves out the word after it.
+    fn opening_tag(&self) -> &'static str {
+        self.syntax.reasoning.open.split_inclusive('>').next().unwrap_or_default()
+    }
+
+    fn has_opening_tag(&self) -> bool {
+        self.partial_marker.starts_with(self.opening_tag())
+    }
+
+    fn open_by_tag(&mut self, events: &mut Events) {
+        self.partial_marker.drain(..self.opening_tag().len());
+        self.start_section(Thinking::Open, events);
+    }
+
+    fn finish_closed_reasoning(&mut self, end: Option<End>, events: &mut Events) {
+        if let Some(mut reasoning) = self.closed_reasoning.take() {
+            reasoning.finish(end, events);
+        }
+    }
+
     fn start_section(&mut self, thinking: Thinking, events: &mut Events) {
-        self.section.finish(None, events);
-        self.section = Section::new(self.syntax, self.tools.clone(), thinking == Thinking::Open);
+        let next = Section::new(self.syntax, self.tools.clone(), thinking == Thinking::Open);
+        let mut last = std::mem::replace(&mut self.section, next);
+        if self.thinking == Thinking::Open && last.holds_calls() {
+            self.closed_reasoning = Some(last);
+        } else {
+            last.finish(None, events);
+        }
         self.leading_space.clear();
         (self.thinking, self.is_after_marker) = (thinking, true);
     }
@@ -77,6 +109,7 @@ impl TaggedParser {
             self.leading_space.push(character);
         } else if !(self.is_after_marker && character == '\n') {
             self.is_after_marker = false;
+            self.finish_closed_reasoning(None, events);
             self.rule_out_reasoning(events);
             self.section.push(character, events);
         }
@@ -93,7 +126,8 @@ impl TaggedParser {
     pub fn try_clone(&self) -> Option<Self> {
         Some(Self {
             tools: self.tools.clone(),
-            section: self.section.fork()?,
+            section: self.section.fork().filter(|_| self.closed_reasoning.is_none())?,
+            closed_reasoning: None,
             leading_space: self.leading_space.clone(),
             partial_marker: self.partial_marker.clone(),
             ..*self
@@ -107,6 +141,7 @@ impl Parser for TaggedParser {
     }
 
     fn push_text(&mut self, text: &str, events: &mut Events) {
+        self.awaits_results = false;
         text.chars().for_each(|character| self.push(character, events));
     }
 
@@ -114,19 +149,32 @@ impl Parser for TaggedParser {
     fn push_special(&mut self, spelling: &str, events: &mut Events) {
         let Syntax { reasoning, openings, closing, .. } = self.syntax;
         let marks_reasoning = self.thinking != Thinking::Off && reasoning.open.starts_with(spelling)
-            || self.thinking == Thinking::Open && spelling == reasoning.close;
+            || (self.thinking == Thinking::Open || self.has_opening_tag()) && spelling == reasoning.close;
         let marks_call = self.tools.is_some() && (openings.contains(&spelling) || *closing == spelling);
         if marks_reasoning || marks_call || self.section.is_in_call() {
             self.push_text(spelling, events);
         }
     }
 
+    fn push_end(&mut self, spelling: &str, _events: &mut Events) {
+        self.awaits_results = self.syntax.after_calls == Some(spelling);
+    }
+
     fn finish(&mut self, finish: Finish, events: &mut Events) {
+        let end = match finish {
+            Finish::Length => End::Length,
+            Finish::Stop if self.awaits_results => End::Calls,
+            Finish::Stop => End::Stop,
+        };
+        if self.has_opening_tag() {
+            self.open_by_tag(events);
+        }
         std::mem::take(&mut self.partial_marker)
             .chars()
             .for_each(|character| self.pass_on(character, events));
         self.rule_out_reasoning(events);
-        self.section.finish(Some(finish), events);
+        self.finish_closed_reasoning((end == End::Calls).then_some(end), events);
+        self.section.finish(Some(end), events);
     }
 
     fn thinking(&self) -> Thinking {

@@ -1,18 +1,21 @@
 //! Finds the calls in one section of an answer: in its reasoning, or in what follows that.
 //!
 //! What looks like a call stays prose if it is malformed, if Markdown quotes it, if prose stands on both sides
-//! of it on its line, or if it is in the reasoning and the answer goes on after it.
+//! of it on its line, or if it is in the reasoning and the answer goes on after it. But a model that asks for
+//! results right after a call means it, although a backtick or a fence before it is still open.
 
 use std::collections::VecDeque;
 use std::mem::take;
 use std::sync::Arc;
 
-use terrace_interface::Finish;
-
 use super::markdown::Markdown;
-use super::syntax::{CallReader, Reading, Syntax};
+use super::syntax::{CallReader, End, Reading, Syntax};
 use crate::call_stream::{Call, CallStream, HELD_CALL_BYTES};
 use crate::protocol::{CallRule, Event, Events, Tools};
+
+/// What starts in code and is no call is read again as prose. Past so many bytes of that, code is no longer searched
+/// for calls, which keeps parsing linear.
+const MAX_REREAD_BYTES: usize = 1 << 16;
 
 pub struct Section {
     syntax: &'static Syntax,
@@ -29,6 +32,9 @@ pub struct Section {
     /// Whole calls that what follows may yet show to be quoted or drafted, and their text.
     doubtful_calls: Vec<Call>,
     doubtful_text: String,
+    /// One of those is in code or has no markers, so they count only if the model ends its answer on them.
+    needs_proof: bool,
+    reread_bytes: usize,
     /// No prose has come since the last whole call.
     is_after_call: bool,
 }
@@ -41,6 +47,7 @@ struct OpenCall {
     /// Its length if it turns out to be no call, at the least.
     marker_bytes: usize,
     is_doubtful: bool,
+    is_in_code: bool,
     stream: CallStream,
 }
 
@@ -57,13 +64,15 @@ impl Section {
             open_call: None,
             doubtful_calls: Vec::new(),
             doubtful_text: String::new(),
+            needs_proof: false,
+            reread_bytes: 0,
             is_after_call: false,
         }
     }
 
     /// As `Parser::fork`.
     pub fn fork(&self) -> Option<Self> {
-        (self.open_call.is_none() && self.doubtful_calls.is_empty()).then(|| Self {
+        (!self.holds_calls()).then(|| Self {
             tools: self.tools.clone(),
             unread: self.unread.clone(),
             gap: self.gap.clone(),
@@ -73,6 +82,10 @@ impl Section {
             doubtful_text: self.doubtful_text.clone(),
             ..*self
         })
+    }
+
+    pub fn holds_calls(&self) -> bool {
+        self.is_in_call() || !self.doubtful_calls.is_empty()
     }
 
     pub fn is_in_call(&self) -> bool {
@@ -92,21 +105,26 @@ impl Section {
         self.read_unread(events);
     }
 
-    /// `finish` is None where a marker ends the section, and the answer goes on.
-    pub fn finish(&mut self, finish: Option<Finish>, events: &mut Events) {
+    /// `end` is None where a marker ends the section, and the answer goes on.
+    pub fn finish(&mut self, end: Option<End>, events: &mut Events) {
         while self.open_call.is_some() || !self.partial_marker.is_empty() {
             match self.open_call {
-                Some(_) => self.read_call(finish.or(Some(Finish::Length)), events),
+                Some(_) => self.read_call(end.or(Some(End::Length)), events),
                 None => self.rule_out_marker(events),
             }
             self.read_unread(events);
         }
-        // A model that calls without closing its reasoning means the call, but only if it stops there itself.
-        if !self.is_reasoning || finish == Some(Finish::Stop) {
+        let is_meant = match end {
+            Some(End::Calls) => true,
+            // A model that calls without closing its reasoning means the call, but only if it stops there itself.
+            Some(End::Stop) => !self.needs_proof || self.syntax.after_calls.is_none(),
+            Some(End::Length) | None => !self.needs_proof && !self.is_reasoning,
+        };
+        if is_meant {
             self.confirm_calls(events);
         }
         self.reject_calls(events);
-        if finish.is_some() && !self.is_after_call {
+        if end.is_some() && !self.is_after_call {
             let gap = take(&mut self.gap);
             self.send_prose(gap, events);
         }
@@ -125,7 +143,10 @@ impl Section {
     }
 
     fn read_marker(&mut self, events: &mut Events) {
-        let is_quoted = self.markdown.is_in_code() || self.markdown.is_line_quoted() && !self.adjoins_text();
+        let is_in_code = self.markdown.is_in_code();
+        let searches_code = self.syntax.after_calls.is_some() && self.reread_bytes < MAX_REREAD_BYTES;
+        let is_quoted =
+            is_in_code && !searches_code || self.markdown.is_line_quoted() && !self.adjoins_text();
         let Some(tools) = self.tools.clone().filter(|_| !is_quoted) else {
             return self.rule_out_marker(events);
         };
@@ -148,7 +169,11 @@ impl Section {
                     text: take(&mut self.partial_marker),
                     inside_start: if is_opened { marker.len() } else { 0 },
                     marker_bytes: marker.len(),
-                    is_doubtful: self.is_reasoning || follows_prose || !self.doubtful_calls.is_empty(),
+                    is_doubtful: self.is_reasoning
+                        || follows_prose
+                        || is_in_code
+                        || !self.doubtful_calls.is_empty(),
+                    is_in_code,
                     stream: CallStream::default(),
                 });
             }
@@ -162,7 +187,7 @@ impl Section {
         self.markdown.push(character);
         if character == '\n' || self.is_after_call && character.is_whitespace() {
             self.gap.push(character);
-            if character == '\n' && !self.is_reasoning {
+            if character == '\n' && !self.is_reasoning && !self.needs_proof {
                 self.confirm_calls(events);
             }
         } else {
@@ -170,7 +195,7 @@ impl Section {
         }
     }
 
-    fn read_call(&mut self, end: Option<Finish>, events: &mut Events) {
+    fn read_call(&mut self, end: Option<End>, events: &mut Events) {
         let Some(mut call) = self.open_call.take() else { return };
         let Reading::Done { calls, used_bytes } = call.reader.read(&call.text[call.inside_start..], end)
         else {
@@ -179,14 +204,23 @@ impl Section {
             self.open_call = Some(call);
             return;
         };
-        let used_bytes = call.marker_bytes.max(call.inside_start + used_bytes);
+        let mut used_bytes = call.marker_bytes.max(call.inside_start + used_bytes);
+        if call.is_in_code && calls.is_empty() {
+            // The code may have ended anywhere in it, and a real call may follow.
+            self.reread_bytes += used_bytes;
+            used_bytes = call.marker_bytes;
+        }
         call.text.drain(used_bytes..).rev().for_each(|later| self.unread.push_front(later));
         if calls.is_empty() && call.stream.has_started() {
             events.push(Event::CallAbandoned { text: take(&mut self.gap) + &call.text });
         } else if calls.is_empty() {
             call.text.chars().for_each(|character| self.markdown.push(character));
             self.continue_prose(&call.text, events);
-        } else if call.is_doubtful {
+        } else if call.is_doubtful || call.reader.lacks_markers() {
+            if call.is_in_code {
+                call.text.chars().for_each(|character| self.markdown.push(character));
+            }
+            self.needs_proof |= call.is_in_code || call.reader.lacks_markers();
             self.doubtful_calls.extend(calls);
             self.doubtful_text += &(take(&mut self.gap) + &call.text);
             self.is_after_call = true;
@@ -200,7 +234,8 @@ impl Section {
     /// A long call that adjoins the text is taken to be meant, and so are those before it on its line.
     fn stream(&mut self, call: &mut OpenCall, events: &mut Events) {
         let is_meant = !call.is_doubtful || !self.is_reasoning && self.adjoins_text();
-        let may_stream = is_meant && call.text.len() > HELD_CALL_BYTES;
+        let may_stream =
+            is_meant && !call.is_in_code && !self.needs_proof && call.text.len() > HELD_CALL_BYTES;
         if let Some((name, arguments)) = call.reader.certain().filter(|_| may_stream) {
             self.confirm_calls(events);
             call.is_doubtful = false;
@@ -222,6 +257,7 @@ impl Section {
 
     fn reject_calls(&mut self, events: &mut Events) {
         self.doubtful_calls.clear();
+        self.needs_proof = false;
         let text = take(&mut self.doubtful_text);
         self.send_prose(text, events);
     }

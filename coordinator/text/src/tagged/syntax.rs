@@ -2,8 +2,6 @@
 
 use std::sync::Arc;
 
-use terrace_interface::Finish;
-
 use crate::call_stream::Call;
 use crate::protocol::{Markers, Tools};
 
@@ -21,17 +19,35 @@ pub struct Syntax {
     pub closing: &'static str,
     /// A call follows the text before it with no line break or space between them.
     pub adjoins_text: bool,
-    /// `is_opened` is false if the opening marker was left out. The closing one must then be there.
+    /// The end token with which the model asks for its calls' results, if it has one.
+    pub after_calls: Option<&'static str>,
+    /// `is_opened` is false if the opening marker was left out.
     pub reader: fn(tools: Arc<Tools>, is_opened: bool) -> Box<dyn CallReader>,
+}
+
+/// How an answer has ended.
+#[derive(Clone, Copy, PartialEq)]
+pub enum End {
+    /// It was cut off.
+    Length,
+    /// The model has ended it.
+    Stop,
+    /// The model has ended it with `Syntax::after_calls`, which proves that it means a call.
+    Calls,
 }
 
 /// Reads the inside of a call as it grows. It may look ahead of what it has used by a bounded length only.
 pub trait CallReader: Send {
     /// `text` is all of the inside so far. With `end`, no more will come, and `Reading::Waiting` is no answer.
-    fn read(&mut self, text: &str, end: Option<Finish>) -> Reading;
+    fn read(&mut self, text: &str, end: Option<End>) -> Reading;
 
     /// The tool's name, and as much of the arguments' JSON as is certain. It never has the closing brace.
     fn certain(&self) -> Option<(&str, &str)>;
+
+    /// Whether the call that was read has neither marker. It then counts only if the model ends its answer on it.
+    fn lacks_markers(&self) -> bool {
+        false
+    }
 }
 
 pub enum Reading {

@@ -1,7 +1,6 @@
 //! The tags in and around a call, and a cursor that reads them from a text that is still growing.
 
-use terrace_interface::Finish;
-
+use super::syntax::End;
 use crate::conversation::Tool;
 
 /// A cursor takes whatever lies further ahead for text. That keeps parsing linear.
@@ -17,6 +16,8 @@ pub struct Tags {
     pub key_form: KeyForm,
     /// A line break after a parameter's opening tag, and one before its closing tag, are no part of the value.
     pub frames_values: bool,
+    /// The call's tags stand around all the functions, so a function is a whole call without them.
+    pub groups_functions: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -48,7 +49,7 @@ pub enum Tag<'a> {
     /// No tag. It has the first character.
     Text(char),
     /// The answer has ended.
-    End(Finish),
+    End(End),
 }
 
 /// More text must come before the next tag can be told.
@@ -61,7 +62,7 @@ type Found<'a> = Result<Option<(Tag<'a>, usize)>, Wait>;
 pub struct Cursor<'a> {
     tags: &'static Tags,
     text: &'a str,
-    end: Option<Finish>,
+    end: Option<End>,
     origin: usize,
     /// Where the last tag that was read starts.
     pub tag_start: usize,
@@ -70,13 +71,13 @@ pub struct Cursor<'a> {
 }
 
 /// Whether `text` starts with `marker`. Unless the answer has ended, that may be too early to tell.
-pub fn starts_with(text: &str, marker: &str, end: Option<Finish>) -> Result<bool, Wait> {
+pub fn starts_with(text: &str, marker: &str, end: Option<End>) -> Result<bool, Wait> {
     let may_become_it = end.is_none() && text.len() < marker.len() && marker.starts_with(text);
     if may_become_it { Err(Wait) } else { Ok(text.starts_with(marker)) }
 }
 
 impl<'a> Cursor<'a> {
-    pub fn new(tags: &'static Tags, text: &'a str, at: usize, end: Option<Finish>) -> Self {
+    pub fn new(tags: &'static Tags, text: &'a str, at: usize, end: Option<End>) -> Self {
         Self { tags, text, end, origin: at, tag_start: at, at }
     }
 
@@ -88,6 +89,12 @@ impl<'a> Cursor<'a> {
     /// Like `next`, right after a call's opening tag.
     pub fn next_in_call(&mut self) -> Result<Tag<'a>, Wait> {
         self.read(|this, rest| Ok(this.bare_function(rest, 0)?.or(this.tag(rest)?)))
+    }
+
+    /// Reads the tags around a key, of which one may be missing and any doubled. Text in a value can look like that,
+    /// so this is only for where an argument is due.
+    pub fn damaged_key(&mut self) -> Result<Option<&'a str>, Wait> {
+        Ok(if let Tag::Parameter(key) = self.read(Self::damaged_key_element)? { Some(key) } else { None })
     }
 
     pub fn peek(mut self) -> Result<Tag<'a>, Wait> {
@@ -116,7 +123,7 @@ impl<'a> Cursor<'a> {
 
     /// The tag that `rest` starts with. Where the next tag would follow, its `>` may be missing.
     fn tag(&self, rest: &'a str) -> Found<'a> {
-        let Tags { call, function, parameter, key_form, frames_values } = *self.tags;
+        let Tags { call, function, parameter, key_form, frames_values, .. } = *self.tags;
         let elements = match key_form {
             KeyForm::Element { close, value_open } => [Some(close), Some(value_open)],
             KeyForm::Bare | KeyForm::Quoted => [Some("<parameter>"), None],
@@ -139,11 +146,19 @@ impl<'a> Cursor<'a> {
         if let Some(function) = function
             && starts_with(rest, function.open, self.end)?
         {
-            return self.named(rest, function.open, Tag::Function);
+            return Ok(self.name(rest, function.open)?.and_then(|(name, bytes)| {
+                // The tag of a function without arguments may close itself.
+                let quoted = name.strip_suffix('/').map(str::trim_end).filter(|name| name.ends_with('"'));
+                let name = quoted.unwrap_or(name);
+                self.is_one_name(name).then_some((Tag::Function(name), bytes))
+            }));
         }
         match (starts_with(rest, parameter.open, self.end)?, key_form) {
             (true, KeyForm::Element { close, value_open }) => self.key_element(rest, [close, value_open]),
-            (true, _) => self.named(rest, parameter.open, Tag::Parameter),
+            (true, _) => Ok(self.name(rest, parameter.open)?.and_then(|(key, bytes)| {
+                let tag = if self.is_one_name(key) { Tag::Parameter(key) } else { Tag::Element };
+                (tag != Tag::Element || key.ends_with('"')).then_some((tag, bytes))
+            })),
             (false, KeyForm::Bare | KeyForm::Quoted) if starts_with(rest, "<parameter ", self.end)? => {
                 let attributes = self.name(rest, "<parameter ")?;
                 Ok(attributes
@@ -169,14 +184,10 @@ impl<'a> Cursor<'a> {
             .then_some((name, head.len() + bytes + usize::from(after.starts_with('>')))))
     }
 
-    fn named(&self, rest: &'a str, head: &str, tag: fn(&'a str) -> Tag<'a>) -> Found<'a> {
-        // A quote inside shows that the tag has lost its `>`, and runs on into the value.
-        let is_whole = |name: &str| {
-            let inner =
-                ['"', '\''].into_iter().find_map(|quote| name.strip_prefix(quote)?.strip_suffix(quote));
-            self.tags.key_form != KeyForm::Quoted || !inner.unwrap_or(name).contains('"')
-        };
-        Ok(self.name(rest, head)?.filter(|(name, _)| is_whole(name)).map(|(name, bytes)| (tag(name), bytes)))
+    /// A quote inside shows that the tag has further attributes, or has lost its `>` and runs on into the value.
+    fn is_one_name(&self, name: &str) -> bool {
+        let inner = name.strip_prefix('"').unwrap_or(name);
+        self.tags.key_form != KeyForm::Quoted || !inner.strip_suffix('"').unwrap_or(inner).contains('"')
     }
 
     /// The key's closing tag may be missing.
@@ -191,13 +202,41 @@ impl<'a> Cursor<'a> {
         Ok(is_whole.then(|| (Tag::Parameter(key), rest.len() - after.len() + value_open.len())))
     }
 
+    fn damaged_key_element(&self, rest: &'a str) -> Found<'a> {
+        let KeyForm::Element { close, value_open } = self.tags.key_form else { return Ok(None) };
+        let (is_opened, key) = self.skip_all(rest, self.tags.parameter.open)?;
+        let Some(bytes) = self.find(key, |next| next == '<')? else { return Ok(None) };
+        let (key, after) = key.split_at(bytes);
+        let (is_closed, after) = self.skip_all(after, close)?;
+        let next = after.trim_start();
+        let value = if starts_with(next, value_open, self.end)? {
+            Some(&next[value_open.len()..]).filter(|_| is_opened || is_closed)
+        } else {
+            // What is left of the value's opening tag is no part of the value.
+            let name = value_open.trim_matches(['<', '>']);
+            let has_remnant = starts_with(next.trim_start_matches('<'), name, self.end)?;
+            Some(after).filter(|_| is_opened && is_closed && !has_remnant)
+        };
+        Ok(value.filter(|_| !key.is_empty()).map(|value| (Tag::Parameter(key), rest.len() - value.len())))
+    }
+
+    /// Whether `text` starts with `tag`, and what follows all its repetitions.
+    fn skip_all(&self, text: &'a str, tag: &str) -> Result<(bool, &'a str), Wait> {
+        let mut rest = text;
+        while starts_with(rest.trim_start(), tag, self.end)? {
+            rest = &rest.trim_start()[tag.len()..];
+        }
+        Ok((rest.len() < text.len(), rest))
+    }
+
     /// A tool's name at `start`, in a family that has no tag for it.
     fn bare_function(&self, rest: &'a str, start: usize) -> Found<'a> {
         if self.tags.function.is_some() {
             return Ok(None);
         }
-        let bytes =
-            self.find(&rest[start..], |next| !Tool::is_name_character(next))?.filter(|&bytes| bytes > 0);
+        let to_end = (self.end == Some(End::Calls)).then_some(rest.len() - start);
+        let bytes = self.find(&rest[start..], |next| !Tool::is_name_character(next))?.or(to_end);
+        let bytes = bytes.filter(|&bytes| bytes > 0);
         Ok(bytes.map(|bytes| (Tag::Function(&rest[start..start + bytes]), start + bytes)))
     }
 }

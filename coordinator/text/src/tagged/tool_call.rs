@@ -4,12 +4,11 @@
 use std::sync::Arc;
 
 use serde_json::{Value, json};
-use terrace_interface::Finish;
 
 use super::json_call::JsonCall;
-use super::syntax::{CallReader, Reading, Syntax, THINK};
-use super::tags::{Cursor, KeyForm, Pair, Tag, Tags};
-use super::xml_call::XmlCall;
+use super::syntax::{CallReader, End, Reading, Syntax, THINK};
+use super::tags::{Cursor, KeyForm, Pair, Tag, Tags, Wait, starts_with};
+use super::xml_call::{XmlCall, tool_before_key};
 use crate::protocol::{PastCall, Tools};
 
 pub const CALL_OPEN: &str = "<tool_call>";
@@ -22,6 +21,7 @@ pub const TOOL_CALL_TAGS: Tags = Tags {
     parameter: Pair { open: "<parameter=", close: "</parameter>" },
     key_form: KeyForm::Bare,
     frames_values: true,
+    groups_functions: false,
 };
 
 pub const TOOL_CALL: Syntax = Syntax {
@@ -31,6 +31,7 @@ pub const TOOL_CALL: Syntax = Syntax {
     bound_inside: None,
     closing: CALL_CLOSE,
     adjoins_text: false,
+    after_calls: None,
     reader: |tools, is_opened| call_reader(&TOOL_CALL_TAGS, tools, is_opened),
 };
 
@@ -52,8 +53,32 @@ struct EitherCall {
     chosen: Option<Box<dyn CallReader>>,
 }
 
+impl EitherCall {
+    /// The reader for the arguments of the tool `name`, which start at `at`.
+    fn arguments_reader(
+        &self,
+        name: &str,
+        text: &str,
+        at: usize,
+        end: Option<End>,
+    ) -> Result<Box<dyn CallReader>, Wait> {
+        let (tools, mut own_name) = (self.tools.clone(), name);
+        if let KeyForm::Element { close, .. } = self.tags.key_form {
+            if starts_with(text[at..].trim_start(), "{", end)? {
+                return Ok(Box::new(JsonCall::after_name(self.tags, tools, name, at)));
+            }
+            // Without its opening tag, the first key runs on from the name.
+            if starts_with(&text[at..], close, end)? {
+                own_name = tool_before_key(&tools, name).unwrap_or(name);
+            }
+        }
+        let at = at - (name.len() - own_name.len());
+        Ok(Box::new(XmlCall::new(self.tags, tools, own_name, &text[..at], self.is_opened)))
+    }
+}
+
 impl CallReader for EitherCall {
-    fn read(&mut self, text: &str, end: Option<Finish>) -> Reading {
+    fn read(&mut self, text: &str, end: Option<End>) -> Reading {
         loop {
             if let Some(reader) = &mut self.chosen {
                 return reader.read(text, end);
@@ -64,7 +89,10 @@ impl CallReader for EitherCall {
             self.chosen = match tag {
                 Tag::Call => None,
                 Tag::Function(name) => {
-                    Some(Box::new(XmlCall::new(self.tags, tools, name, cursor.at, is_opened)))
+                    let Ok(reader) = self.arguments_reader(name, text, cursor.at, end) else {
+                        return Reading::Waiting;
+                    };
+                    Some(reader)
                 }
                 Tag::Text('{' | '[') => {
                     Some(Box::new(JsonCall::new(self.tags, tools, cursor.tag_start, is_opened)))
@@ -77,5 +105,9 @@ impl CallReader for EitherCall {
 
     fn certain(&self) -> Option<(&str, &str)> {
         self.chosen.as_ref()?.certain()
+    }
+
+    fn lacks_markers(&self) -> bool {
+        self.chosen.as_ref().is_some_and(|reader| reader.lacks_markers())
     }
 }

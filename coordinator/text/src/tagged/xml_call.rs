@@ -8,11 +8,10 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use serde_json::Value;
-use terrace_interface::Finish;
 
 use super::bare_value::BareValue;
-use super::syntax::{CallReader, Reading};
-use super::tags::{Cursor, Tag, Tags, Wait};
+use super::syntax::{CallReader, End, Reading};
+use super::tags::{Cursor, KeyForm, Tag, Tags, Wait};
 use crate::call_stream::Call;
 use crate::literal::{Literal, push_escaped, quote};
 use crate::protocol::{CallRule, Tools};
@@ -28,6 +27,9 @@ pub struct XmlCall {
     tools: Arc<Tools>,
     name: String,
     is_opened: bool,
+    /// The function's opening tag ends in `/>`, and no argument has followed it.
+    closes_itself: bool,
+    lacks_markers: bool,
     /// The arguments that the tool lists, and whether it takes others.
     listed_keys: HashSet<String>,
     takes_other_keys: bool,
@@ -55,6 +57,8 @@ struct OpenValue {
     is_text: Option<bool>,
     copied: Option<usize>,
     has_tags: bool,
+    /// Its opening tag is missing or doubled. That is evident only if its closing tag is the one tag that follows.
+    has_damaged_start: bool,
     /// Opening tags in the value that no closing tag has matched yet.
     quoted_parameters: usize,
     is_in_quoted_function: bool,
@@ -82,8 +86,8 @@ struct CallEnd {
 }
 
 impl XmlCall {
-    /// `at` is just past the function's tag.
-    pub fn new(tags: &'static Tags, tools: Arc<Tools>, name: &str, at: usize, is_opened: bool) -> Self {
+    /// `head` is the text up to the end of the function's tag.
+    pub fn new(tags: &'static Tags, tools: Arc<Tools>, name: &str, head: &str, is_opened: bool) -> Self {
         let name = unquote(name);
         let objects = objects(&tools, name);
         Self {
@@ -92,9 +96,11 @@ impl XmlCall {
             has_guessed: false,
             name: name.into(),
             is_opened,
+            closes_itself: tags.key_form == KeyForm::Quoted && head.ends_with("/>"),
+            lacks_markers: false,
             listed_keys: objects.iter().flat_map(Branch::keys).take(SCHEMA_STEPS).map(String::from).collect(),
             takes_other_keys: objects.is_empty() || objects.iter().any(Branch::takes_other_arguments),
-            at,
+            at: head.len(),
             given: HashMap::new(),
             value: None,
             json: "{".into(),
@@ -105,7 +111,7 @@ impl XmlCall {
     }
 
     /// Returns whether the text read so far is a call.
-    fn advance(&mut self, text: &str, end: Option<Finish>) -> Result<bool, Wait> {
+    fn advance(&mut self, text: &str, end: Option<End>) -> Result<bool, Wait> {
         loop {
             if let Some(mut value) = self.value.take() {
                 match self.read_value(&mut value, text, end) {
@@ -121,26 +127,39 @@ impl XmlCall {
             let before = Cursor::new(self.tags, text, self.at, end);
             let mut cursor = before;
             match cursor.next()? {
+                Tag::Function(_) if self.closes_itself => return self.close(before),
                 // The tag is doubled, unless calls can follow one another directly and this one has lost its end.
                 Tag::Function(_) if self.given.is_empty() && !self.tags.frames_values => return Ok(false),
                 Tag::Function(name) if unquote(name) == self.name && self.given.is_empty() => {}
                 Tag::Parameter(key) => {
-                    if self.given.is_empty() {
-                        self.separator = text[before.at..cursor.tag_start].into();
-                    }
-                    self.open_value(key, cursor.at, text[..cursor.at].ends_with('>'));
+                    let is_whole = text[..cursor.at].ends_with('>') && key.matches('"').count() != 1;
+                    self.open_value(key, is_whole, text, cursor);
+                    continue;
                 }
-                _ => {
-                    let Some(call_end) = self.call_end(before)? else { return Ok(false) };
-                    self.at = call_end.at;
-                    let lacks_arguments = self.takes_other_keys
-                        || self.listed_keys.iter().any(|key| !self.given.contains_key(key));
-                    self.is_spoiled |= self.is_suspect && lacks_arguments || self.breaks_enforced_schema();
-                    return Ok(!self.is_spoiled && (self.is_opened || call_end.has_call_tag));
+                tag => {
+                    cursor = before;
+                    if let Tag::Text(_) = tag
+                        && let Some(key) = cursor.damaged_key()?
+                    {
+                        self.open_value(key, false, text, cursor);
+                        continue;
+                    }
+                    return self.close(before);
                 }
             }
             self.at = cursor.at;
         }
+    }
+
+    /// Reads what follows the last argument, and returns whether all of it is a call.
+    fn close(&mut self, cursor: Cursor) -> Result<bool, Wait> {
+        let Some(call_end) = self.call_end(cursor)? else { return Ok(false) };
+        self.at = call_end.at;
+        let lacks_arguments =
+            self.takes_other_keys || self.listed_keys.iter().any(|key| !self.given.contains_key(key));
+        self.is_spoiled |= self.is_suspect && lacks_arguments || self.breaks_enforced_schema();
+        self.lacks_markers = !self.is_opened && !call_end.has_call_tag;
+        Ok(!self.is_spoiled && (!self.lacks_markers || self.tags.groups_functions))
     }
 
     /// A call that was mended may have ended before the grammar could ask for its required arguments.
@@ -153,7 +172,7 @@ impl XmlCall {
 
     /// The closing tags of the function and the call, of which one may be missing or doubled.
     fn call_end(&self, mut cursor: Cursor) -> Result<Option<CallEnd>, Wait> {
-        let mut has_function_tag = self.tags.function.is_none();
+        let mut has_function_tag = self.tags.function.is_none() || self.closes_itself;
         loop {
             let before = cursor;
             match cursor.next()? {
@@ -162,7 +181,9 @@ impl XmlCall {
                     return Ok(Some(CallEnd { at: cursor.at, has_function_tag, has_call_tag: true }));
                 }
                 tag => {
-                    let ends_answer = matches!(tag, Tag::End(_)) && self.tags.function.is_some();
+                    // Without a function's closing tag, only the end token shows that no argument is missing.
+                    let ends_answer =
+                        matches!(tag, Tag::End(end) if end == End::Calls || self.tags.function.is_some());
                     let is_last = has_function_tag && (ends_answer || self.starts_call(before)?);
                     return Ok(is_last.then_some(CallEnd {
                         at: before.at,
@@ -184,9 +205,17 @@ impl XmlCall {
         }
     }
 
-    fn open_value(&mut self, key: &str, start: usize, is_tag_whole: bool) {
+    /// `cursor` has just read the key's tags.
+    fn open_value(&mut self, key: &str, is_tag_whole: bool, text: &str, cursor: Cursor) {
+        if self.given.is_empty() {
+            self.separator = text[self.at..cursor.tag_start].into();
+        }
+        let has_damaged_start = matches!(self.tags.key_form, KeyForm::Element { close, .. } if text[..cursor.at].ends_with(close));
+        let is_separated = has_damaged_start && text[cursor.at..].starts_with(&self.separator);
+        let start = cursor.at + if is_separated { self.separator.len() } else { 0 };
+        (self.at, self.closes_itself) = (start, false);
         let key = self.key(key).to_string();
-        // Without its `>`, a tag may have swallowed the start of the value.
+        // A damaged tag may have swallowed the start of the value.
         self.is_spoiled |= key.is_empty() || !is_tag_whole && !self.listed_keys.contains(&key);
         let is_text = match self.given.contains_key(&key) {
             true => Some(false),
@@ -194,7 +223,8 @@ impl XmlCall {
         };
         let is_json = self.tools.rule != CallRule::Free && self.with_type(&key, |bare| bare.is_never_text());
         let enforced_json = is_json.then(|| (Literal::default(), start));
-        self.value = Some(OpenValue { key, start, is_text, enforced_json, ..OpenValue::default() });
+        self.value =
+            Some(OpenValue { key, start, is_text, enforced_json, has_damaged_start, ..OpenValue::default() });
     }
 
     /// Returns where the value ends, with `self.at` at the next tag of the call. None if the answer ends first.
@@ -202,7 +232,7 @@ impl XmlCall {
         &mut self,
         value: &mut OpenValue,
         text: &str,
-        end: Option<Finish>,
+        end: Option<End>,
     ) -> Result<Option<usize>, Wait> {
         while let Some(offset) = text[self.at..].find('<') {
             self.at += offset;
@@ -211,6 +241,7 @@ impl XmlCall {
                 self.at += 1;
             } else if self.ends_value(value, text, end)? {
                 let lacks_closing_tag = self.at == tag_start && !self.tags.frames_values;
+                self.is_spoiled |= value.has_damaged_start && (lacks_closing_tag || value.has_tags);
                 self.has_guessed |= lacks_closing_tag || value.quoted_parameters > 0;
                 return Ok(Some(tag_start - if lacks_closing_tag { self.separator.len() } else { 0 }));
             }
@@ -220,7 +251,7 @@ impl XmlCall {
     }
 
     /// Looks at the `<` at `self.at`, and moves on. It changes nothing before it has seen all that it needs.
-    fn ends_value(&mut self, value: &mut OpenValue, text: &str, end: Option<Finish>) -> Result<bool, Wait> {
+    fn ends_value(&mut self, value: &mut OpenValue, text: &str, end: Option<End>) -> Result<bool, Wait> {
         let before = Cursor::new(self.tags, text, self.at, end);
         let mut cursor = before;
         let tag = cursor.next()?;
@@ -246,6 +277,14 @@ impl XmlCall {
             // The opening tag is doubled.
             Tag::Parameter(key) if self.key(key) == value.key && so_far.trim_start().is_empty() => {
                 (value.start, self.at) = (cursor.at, cursor.at);
+                return Ok(false);
+            }
+            Tag::Element
+                if so_far.is_empty()
+                    && !value.has_damaged_start
+                    && matches!(self.tags.key_form, KeyForm::Element { value_open, .. } if text[self.at..cursor.at] == *value_open) =>
+            {
+                (value.start, self.at, value.has_damaged_start) = (cursor.at, cursor.at, true);
                 return Ok(false);
             }
             // The closing tag is missing before the next argument.
@@ -310,18 +349,22 @@ impl XmlCall {
         starts_line: bool,
     ) -> Result<Option<usize>, Wait> {
         let is_unmatched = value.quoted_parameters == 0;
+        // `</parameter>` is common in XML, so without line breaks around a value it may be the value's last word.
+        let may_be_doubled = match self.tags.key_form {
+            KeyForm::Element { .. } => !value.has_tags && !value.has_damaged_start,
+            KeyForm::Bare | KeyForm::Quoted => self.tags.frames_values && starts_line && is_unmatched,
+        };
         // A second closing tag after an empty line would be that of an empty value that lost its opening tag.
-        while self.tags.frames_values
-            && starts_line
-            && is_unmatched
-            && cursor.peek()? == Tag::EndParameter
-            && cursor.gap()?.matches('\n').count() < 2
+        while may_be_doubled && cursor.peek()? == Tag::EndParameter && cursor.gap()?.matches('\n').count() < 2
         {
             cursor.next()?;
         }
         let is_own = match cursor.peek()? {
             Tag::Parameter(key) if self.may_follow(value, key) => starts_line || is_unmatched,
             Tag::Parameter(_) => starts_line && is_unmatched,
+            Tag::Text(_) => { cursor }
+                .damaged_key()?
+                .is_some_and(|key| self.listed_keys.contains(self.key(key)) && self.may_follow(value, key)),
             _ => (starts_line || is_unmatched) && self.call_end(cursor)?.is_some(),
         };
         Ok(is_own.then_some(cursor.at))
@@ -329,17 +372,13 @@ impl XmlCall {
 
     /// A value may hold the call's closing tags, so they count only if the answer ends there, or another call
     /// follows.
-    fn ends_without_closing_tag(
-        &self,
-        cursor: Cursor,
-        text: &str,
-        end: Option<Finish>,
-    ) -> Result<bool, Wait> {
+    fn ends_without_closing_tag(&self, cursor: Cursor, text: &str, end: Option<End>) -> Result<bool, Wait> {
         let Some(call_end) = self.call_end(cursor)?.filter(|call_end| call_end.has_call_tag) else {
             return Ok(false);
         };
         let after = Cursor::new(self.tags, text, call_end.at, end);
-        Ok(after.peek()? == Tag::End(Finish::Stop) || call_end.has_function_tag && self.starts_call(after)?)
+        let is_last = matches!(after.peek()?, Tag::End(End::Stop | End::Calls));
+        Ok(is_last || call_end.has_function_tag && self.starts_call(after)?)
     }
 
     /// Whether the call could still have this argument.
@@ -406,7 +445,7 @@ impl XmlCall {
 }
 
 impl CallReader for XmlCall {
-    fn read(&mut self, text: &str, end: Option<Finish>) -> Reading {
+    fn read(&mut self, text: &str, end: Option<End>) -> Reading {
         let Ok(is_call) = self.advance(text, end) else { return Reading::Waiting };
         let call = is_call.then(|| Call { name: self.name.clone(), arguments: format!("{}}}", self.json) });
         Reading::Done { calls: call.into_iter().collect(), used_bytes: self.at }
@@ -416,6 +455,20 @@ impl CallReader for XmlCall {
         let is_certain = self.is_opened && !self.is_spoiled && !self.is_suspect;
         is_certain.then_some((&self.name, &self.json))
     }
+
+    fn lacks_markers(&self) -> bool {
+        self.lacks_markers
+    }
+}
+
+/// The start of `word` that names a tool, if the rest is one of that tool's keys, and no other cut is like that.
+pub fn tool_before_key<'a>(tools: &Tools, word: &'a str) -> Option<&'a str> {
+    let mut names = tools.offered.iter().filter_map(|tool| {
+        let key = word.strip_prefix(&tool.name)?;
+        let is_listed = objects(tools, &tool.name).iter().flat_map(Branch::keys).any(|listed| listed == key);
+        is_listed.then_some(&word[..tool.name.len()])
+    });
+    names.next().filter(|_| names.next().is_none())
 }
 
 /// The alternatives of a tool's schema. There are none if that cannot be read.

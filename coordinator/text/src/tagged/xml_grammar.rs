@@ -11,6 +11,9 @@ use crate::grammar::{ANY_TEXT, JsonRules, Properties, Property, Rules, either, e
 use crate::literal::{Literal, quote};
 use crate::schema::{Kind, Refusal};
 
+/// A regular expression cannot count, so it matches the tags of quoted elements only to this depth.
+const ELEMENT_DEPTH: usize = 3;
+
 impl Tags {
     /// From the tool's name to the function's closing tag, or to the call's if there is none.
     pub fn call_grammar(&self, name: &str, json: &mut JsonRules) -> Result<String, Refusal> {
@@ -124,11 +127,24 @@ impl Tags {
         Ok(either(words.into_iter().chain(others).collect()).map(|value| format!("{frame} {value}")))
     }
 
-    /// Text up to the first closing tag that is its own. Like the reader, it passes over a whole function that the
-    /// text quotes.
+    /// Text up to the first closing tag that is its own.
     fn any_text(&self, rules: &mut Rules) -> String {
-        let without = |part: &str| format!("({ANY_TEXT} & ~({ANY_TEXT} {part} {ANY_TEXT}))");
-        let line_break = if self.frames_values { "\n" } else { "" };
+        let (close, inline) = (literal(self.parameter.close), self.text_with_quotes(rules, ""));
+        if !self.frames_values {
+            return rules.lazy(&format!(r"{inline} {close} /\s*</"));
+        }
+        // The closing tag is on a line of its own if the opening tag's line has ended.
+        let block = self.text_with_quotes(rules, "\n");
+        let block = format!(r#"(("\n" {ANY_TEXT}) & ({block} "\n" {close} "\n"))"#);
+        let inline = format!(r"(/[^\n](?s:.*)/ & ({inline} {close}))");
+        format!(r#"{} "\n"?"#, rules.lazy(&format!("{block} | {inline}")))
+    }
+
+    /// Text that does not stop inside a function or an element that it quotes, since the reader passes over those.
+    /// `line_break` is what frames the values of the call.
+    fn text_with_quotes(&self, rules: &mut Rules, line_break: &str) -> String {
+        let mut without =
+            |part: &str| rules.terminal(&format!("({ANY_TEXT} & ~({ANY_TEXT} ({part}) {ANY_TEXT}))"));
         let name_end = match (self.function, self.frames_values) {
             (Some(_), true) => r#"">\n""#,
             (Some(_), false) => r#"">" "\n"?"#,
@@ -136,17 +152,22 @@ impl Tags {
         };
         let [head, parameter, close] =
             [self.function.unwrap_or(self.call).open, self.parameter.open, self.parameter.close].map(literal);
-        let quote_start = format!(r"({head} /[^<>\n]*/ {name_end} {parameter})");
-        let quote_end = literal(&format!("{line_break}{}", self.function_close()));
-        let unquoted = rules.terminal(&without(&quote_start));
-        let quoted = rules.terminal(&format!("{quote_start} {} {quote_end}", without(&quote_end)));
-        let text = format!("({unquoted} {quoted})* {unquoted}");
-        if !self.frames_values {
-            return rules.lazy(&format!(r"{text} {close} /\s*</"));
-        }
-        // The closing tag is on a line of its own if the opening tag's line has ended.
-        let block = format!(r#"(("\n" {ANY_TEXT}) & ({text} "\n" {close} "\n"))"#);
-        let inline = format!(r"(/([^\n](?s:.*))?/ {close})");
-        format!(r#"{} "\n"?"#, rules.lazy(&format!("{block} | {inline}")))
+        let function_start = format!(r"({head} /[^<>\n]*/ {name_end} {parameter})");
+        let function_end = literal(&format!("{line_break}{}", self.function_close()));
+        let function = format!("{function_start} {} {function_end}", without(&function_end));
+
+        let open = match self.key_form {
+            KeyForm::Element { value_open, .. } => literal(value_open),
+            KeyForm::Bare | KeyForm::Quoted => {
+                format!(r#"("<parameter" /([ =][^<>\n]*[^<>\n\/])?/ {})"#, literal(&format!(">{line_break}")))
+            }
+        };
+        let between = without(&format!("{open} | {close}"));
+        let innermost = format!("({open} {} {close})", without(&close));
+        let element = (1..ELEMENT_DEPTH)
+            .fold(innermost, |inner, _| format!("({open} ({between} {inner})* {between} {close})"));
+
+        let unquoted = without(&format!("{function_start} | {open}"));
+        rules.terminal(&format!("({unquoted} ({function} | {element}))* {unquoted}"))
     }
 }

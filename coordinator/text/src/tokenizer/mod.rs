@@ -63,6 +63,8 @@ pub struct Tokenizer {
     adds_bos: bool,
     ends: Vec<u32>,
     markers: Vec<u32>,
+    /// See `Protocol::text_tokens`.
+    text_tokens: Vec<u32>,
 }
 
 impl Tokenizer {
@@ -103,6 +105,7 @@ impl Tokenizer {
             adds_bos: vocabulary.add_bos,
             ends,
             markers: Vec::new(),
+            text_tokens: Vec::new(),
         };
         tokenizer.add_end_tokens(&END_TOKENS);
         tokenizer.add_end_tokens(&FIM_END_TOKENS);
@@ -120,9 +123,19 @@ impl Tokenizer {
         self.markers.contains(&id)
     }
 
-    /// Makes the special or added tokens with these spellings end an answer too.
+    pub(crate) fn set_text_tokens(&mut self, spellings: &[&str]) {
+        self.text_tokens = spellings.iter().filter_map(|text| self.whole_token(text)).collect();
+    }
+
+    /// Whether parsers and grammars tell the token from its spelling.
+    pub(crate) fn is_special_in_answers(&self, id: u32) -> bool {
+        self.is_special(id) && !self.text_tokens.contains(&id)
+    }
+
+    /// Makes the tokens with these spellings end an answer too, whatever type the file gives them.
     pub(crate) fn add_end_tokens(&mut self, spellings: &[&str]) {
-        let ids: Vec<u32> = spellings.iter().filter_map(|text| self.whole_token(text)).collect();
+        let find = |text: &&str| self.whole_token(text).or_else(|| self.merges.id_of(text));
+        let ids: Vec<u32> = spellings.iter().filter_map(find).collect();
         self.ends.extend(ids);
         self.ends.sort_unstable();
         self.ends.dedup();
