@@ -2,11 +2,13 @@
 
 use serde_json::{Value, json};
 use terrace_interface::Finish;
-use terrace_text::{Chat, Effort, Ending, Message, Role, Specials, ToolCall, ToolChoice};
+use terrace_text::{Chat, Effort, Ending, Message, Role, Specials, TokenKind, ToolCall, ToolChoice};
 
-use crate::answers::{Answer, Request, question, render, tool, with_tools};
+use crate::answers::{Answer, LIST, Request, question, render, tool, with_tools};
 use crate::forms::Form;
-use crate::models::{FLINT, GEMMA_4, GLM_4_5, GLM_4_7, GPT_OSS, MINIMAX_M2, encode, model};
+use crate::models::{
+    FLINT, GEMMA_4, GLM_4_5, GLM_4_7, GPT_OSS, MINIMAX_M2, encode, model, with_typed_tokens,
+};
 
 const ANALYSIS: &str = "<|channel|>analysis<|message|>";
 const NEXT: &str = "<|end|><|start|>assistant";
@@ -125,13 +127,24 @@ fn a_long_call_streams_and_is_never_closed_if_it_is_cut_off() {
 
 #[test]
 fn slips_give_the_evident_call() {
-    let slips: [(Form, &[(&str, &str)]); 4] = [
+    let slips: [(Form, &[(&str, &str)]); 5] = [
         (
             Form::Glm,
             &[
                 ("a</arg_value>", "a"),
                 ("b</arg_value>", "b"),
                 ("file</arg_key>", "file"),
+                ("<arg_value>", ""),
+                ("<arg_key>", ""),
+                ("<arg_key>", " "),
+                ("<arg_key>", "<arg_key><arg_key>"),
+                ("</arg_key>", "</arg_key></arg_key>"),
+                ("<arg_value>", "<arg_value><arg_value>"),
+                ("</arg_value>", "</arg_value></arg_value>"),
+                (
+                    "<arg_key>file</arg_key><arg_value>a</arg_value><arg_key>body</arg_key><arg_value>b</arg_value>",
+                    r#"{"file": "a", "body": "b"}"#,
+                ),
                 ("<tool_call>", "<tool_call><tool_call>"),
                 ("<tool_call>", "<tool_call>\n"),
                 ("</tool_call>", "</tool_call></tool_call>"),
@@ -139,8 +152,14 @@ fn slips_give_the_evident_call() {
             ],
         ),
         (
+            Form::GlmLines,
+            &[("<arg_value>", ""), ("<arg_key>", ""), ("</arg_value>", "</arg_value>\n</arg_value>")],
+        ),
+        (
             Form::MiniMax,
             &[
+                ("\">", ">"),
+                ("=\"", "="),
                 ("a</parameter>", "a"),
                 ("b</parameter>", "b"),
                 ("\"", ""),
@@ -160,6 +179,12 @@ fn slips_give_the_evident_call() {
                 ("file", "§file§"),
                 ("§a", "a"),
                 ("call:", ""),
+                ("call:", ":"),
+                ("call:", "call: "),
+                ("save", "save "),
+                ("<|tool_call>", ""),
+                ("}", "}}"),
+                ("{file:§a§,body:§b§}", r#"{{"file":"a","body":"b"}}"#),
                 ("}", ""),
                 ("}", ",}"),
                 (",", ", "),
@@ -176,6 +201,8 @@ fn slips_give_the_evident_call() {
                 (" <|constrain|>json", "<|channel|>commentary"),
                 ("functions.", ""),
                 ("<|message|>", "<|message|><|message|>"),
+                ("<|message|>", ""),
+                ("}", "}}"),
                 ("}", "<|call|>"),
                 ("\"", "'"),
             ],
@@ -189,6 +216,74 @@ fn slips_give_the_evident_call() {
             assert_ne!(slip, good);
             assert_eq!(request.parts(&slip), json!(["", "", [["save", arguments[0]]]]), "{slip}");
         }
+    }
+}
+
+#[test]
+fn slips_with_two_readings_stay_text() {
+    let (glm, minimax) =
+        ("<tool_call>f<arg_key>text</arg_key>", "<minimax:tool_call>\n<invoke name=\"f\">\n");
+    for (form, answer) in [
+        (Form::Glm, format!("{glm}</tool_call>")),
+        (Form::Glm, format!("{glm}</arg_value>a</arg_value></tool_call>")),
+        (Form::Glm, format!("{glm}<arg_valuea</arg_value></tool_call>")),
+        (Form::Glm, format!("{glm}<arg_value><arg_value>a</arg_value></arg_value></tool_call>")),
+        (Form::Glm, "<tool_call>fun</arg_key><arg_value>a</arg_value></tool_call>".into()),
+        (Form::Glm, r#"<tool_call>f{"name": "f", "arguments": {"text": "a"}}</tool_call>"#.into()),
+        (Form::MiniMax, format!("{minimax}<parameter name=\"texta>b</parameter>\n</invoke>")),
+        (Form::MiniMax, format!("{minimax}<parameter name=\"text\">a</parameter></parameter>\n</invoke>")),
+        (Form::Gemma, "<|tool_call>call:f{map:{a:1},count:2}}<tool_call|>".into()),
+        (Form::Gemma, "<|tool_call>call:n ow{}<tool_call|>".into()),
+    ] {
+        let read = Request::new(form.template(), &with_tools()).parts(&format!("{}{answer}", form.opening()));
+        assert_eq!(read, json!(["", answer, []]));
+    }
+}
+
+#[test]
+fn a_function_without_arguments_may_close_itself() {
+    let answer =
+        "</think><minimax:tool_call>\n<invoke name=\"now\"/>\n<invoke name=\"now\" />\n</minimax:tool_call>";
+    assert_eq!(
+        Request::new(MINIMAX_M2, &with_tools()).parts(answer),
+        json!(["", "", [["now", {}], ["now", {}]]])
+    );
+}
+
+#[test]
+fn an_enforced_value_may_hold_elements_that_close_as_it_does() {
+    let chat = Chat { tool_choice: ToolChoice::Required, ..with_tools() };
+    let parameters = [
+        r#"<a><parameter name="x">1</parameter></a>"#,
+        r#"<parameter name="x" type="y">1</parameter><parameter>2</parameter>"#,
+        "<parameter name=\"x\">\n<parameter name=\"y\">\n1\n</parameter>\n</parameter>\n<b/>",
+        r#"<parameter name="x"/>"#,
+    ];
+    let values = ["<a><arg_value>1</arg_value></a>"];
+    for (form, texts) in [(Form::MiniMax, &parameters[..]), (Form::Xml, &parameters), (Form::Glm, &values)] {
+        let request = Request::new(form.template(), &chat);
+        for text in texts {
+            let [good, bad] = [1, 101].map(|count| json!({"text": text, "count": count}));
+            let answer = form.answer("f", std::slice::from_ref(&good));
+            request.check(&[&answer], &[&form.answer("f", &[bad])]);
+            assert_eq!(request.parts(&answer), json!(["", "", [["f", good]]]), "{answer}");
+        }
+    }
+}
+
+#[test]
+fn flints_tags_may_be_special_tokens() {
+    let is_tag = |text: &str| ["arg_", "think>", "tool_call>"].iter().any(|name| text.contains(name));
+    let arguments = [json!({"text": "a <think> b <tool_call> c", "count": 1})];
+    let answer = format!("<think>Hm.</think>{}", Form::Glm.answer("f", &arguments));
+    for tool_choice in [ToolChoice::Auto, ToolChoice::Required] {
+        let mut chat = Chat { tool_choice, ..thinking(with_tools()) };
+        chat.tools[0].strict = true;
+        let model =
+            with_typed_tokens(FLINT, &[], |text, kind| if is_tag(text) { TokenKind::Special } else { kind });
+        let request = Request::to(model, &chat);
+        request.check(&[&answer], &[&answer.replace('1', "101")]);
+        assert_eq!(request.parts(&answer), json!(["Hm.", "", [["f", arguments[0]]]]));
     }
 }
 
@@ -228,6 +323,19 @@ fn gemma_may_open_its_thought_channel_although_thinking_is_off() {
     let request = Request::new(GEMMA_4, &with_tools());
     assert_eq!(request.parts("<|channel>thought\nHm.<channel|>So."), json!(["Hm.", "So.", []]));
     assert_eq!(request.parts("<|channel>thought\n<channel|>So."), json!(["", "So.", []]));
+}
+
+#[test]
+fn gemmas_thought_channel_may_lack_its_name_or_open_twice() {
+    let request = Request::new(GEMMA_4, &thinking(with_tools()));
+    for (answer, reasoning, text) in [
+        ("<|channel>then.<channel|>So.", "then.", "So."),
+        ("<|channel><|channel>thought\nHm.<channel|>So.", "Hm.", "So."),
+        ("<|channel><channel|>So.", "", "So."),
+        ("So.<|channel>", "", "So."),
+    ] {
+        assert_eq!(request.parts(answer), json!([reasoning, text, []]), "{answer}");
+    }
 }
 
 #[test]
@@ -296,13 +404,25 @@ fn text_stands_before_its_calls_and_each_result_has_its_tools_name() {
     );
     let gemma = gemma(
         "Hm.\n<channel|>Well.<|tool_call>call:f1{x:1}<tool_call|><|tool_call>call:f2{x:1}<tool_call|>\
-         <|tool_response>response:f2{value:§R2§}<tool_response|>\
-         <|tool_response>response:f1{value:§R1§}<tool_response|><|channel>thought\n",
+         <|tool_response>response:f1{value:§R1§}<tool_response|>\
+         <|tool_response>response:f2{value:§R2§}<tool_response|><|channel>thought\n",
     );
     for (template, end) in [(GPT_OSS, harmony), (GEMMA_4, gemma)] {
         let prompt = render(&model(template), &two_calls()).unwrap().text();
         assert!(prompt.ends_with(&end), "{prompt}");
     }
+}
+
+#[test]
+fn results_are_shown_in_the_order_of_their_calls() {
+    for template in Form::ALL.map(Form::template).into_iter().chain([FLINT, LIST]) {
+        let prompt = render(&model(template), &two_calls()).unwrap().text();
+        assert!(prompt.find("R1").unwrap() < prompt.find("R2").unwrap(), "{prompt}");
+    }
+    let mut one_result = two_calls();
+    one_result.messages.pop();
+    let prompt = render(&model(GPT_OSS), &one_result).unwrap().text();
+    assert!(prompt.contains("functions.f2 to=assistant") && !prompt.contains("f1 to=assistant"), "{prompt}");
 }
 
 #[test]
@@ -322,5 +442,9 @@ fn gpt_oss_knows_three_levels_of_effort() {
     for (effort, level) in [(Effort::None, "low"), (Effort::Medium, "medium"), (Effort::Max, "high")] {
         let prompt = render(&model, &Chat { effort: Some(effort), ..question(Vec::new()) }).unwrap().text();
         assert!(prompt.contains(&format!("Reasoning: {level}\n")), "{prompt}");
+    }
+    let variables = [("enable_thinking".into(), false.into())].into_iter().collect();
+    for chat in [question(Vec::new()), Chat { variables, thinking: None, ..question(Vec::new()) }] {
+        assert!(render(&model, &chat).unwrap().text().contains("Reasoning: low\n"));
     }
 }

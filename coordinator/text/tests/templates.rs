@@ -85,7 +85,7 @@ fn prompts_equal_those_of_transformers() {
             }
         }
     }
-    assert_eq!(compared, 111);
+    assert_eq!(compared, 110);
 }
 
 #[test]

@@ -1,7 +1,7 @@
 //! Rewrites the turns that a template would reject or skip. Each stays in its place, and changes at most the end
 //! of the turn before it, so that a conversation that grows keeps its prompt's start.
 
-use std::collections::HashMap;
+use std::collections::HashSet;
 
 use super::history::Turn;
 use crate::conversation::Role;
@@ -67,30 +67,26 @@ pub fn fit(turns: &[Turn], can: Abilities, protocol: &dyn Protocol) -> Vec<Turn>
     fitted
 }
 
-/// Gives each call a turn of its own, which its result follows. Results are matched by id, or else by order.
+/// Gives each call a turn of its own, which its result follows. The results are in the calls' order, but a call may
+/// have none.
 fn one_call_a_turn(turns: &[Turn]) -> Vec<Turn> {
     let mut split = Vec::new();
     for group in turns.chunk_by(|_, next| next.role == Role::Tool) {
-        let (mut first, mut results) = (group[0].clone(), Vec::from_iter(group[1..].iter().map(Some)));
+        let (mut first, mut results) = (group[0].clone(), group[1..].iter().cloned().peekable());
         if first.calls.len() > 1 && first.role == Role::Assistant {
-            let mut places: HashMap<&str, Vec<usize>> = HashMap::new();
-            (0..results.len())
-                .rev()
-                .for_each(|at| places.entry(&group[1 + at].call_id).or_default().push(at));
-            let has_ids = first.calls.iter().any(|call| places.contains_key(call.id.as_str()));
-            for (index, call) in std::mem::take(&mut first.calls).into_iter().enumerate() {
-                let place =
-                    if has_ids { places.get_mut(call.id.as_str()).and_then(Vec::pop) } else { Some(index) };
+            let ids: HashSet<&String> = group[0].calls.iter().map(|call| &call.id).collect();
+            for call in std::mem::take(&mut first.calls) {
+                let result = results.next_if(|next| next.call_id == call.id || !ids.contains(&next.call_id));
                 split.push(Turn {
                     calls: vec![call],
                     ..std::mem::replace(&mut first, Turn::new(Role::Assistant, ""))
                 });
-                split.extend(place.and_then(|at| results.get_mut(at)?.take()).cloned());
+                split.extend(result);
             }
         } else {
             split.push(first);
         }
-        split.extend(results.into_iter().flatten().cloned());
+        split.extend(results);
     }
     split
 }

@@ -18,6 +18,8 @@ use crate::structure::Structure;
 use crate::template;
 use crate::tokenizer::{Specials, Tokenizer, unescape};
 
+const THINKING: &str = "enable_thinking";
+
 /// A model's chat template and protocol.
 pub struct ChatFormat {
     dialect: Dialect,
@@ -164,10 +166,13 @@ impl ChatFormat {
                 .extend(protocol.append_only_variables().iter().map(|&(name, flag)| (name, flag.into())));
         }
         let thinking = chat.thinking.or(chat.effort.map(|level| level != Effort::None));
-        variables.extend(thinking.map(|is_on| ("enable_thinking", is_on.into())));
+        variables.extend(thinking.map(|is_on| (THINKING, is_on.into())));
         let effort =
             |wanted: Option<Effort>| Some((effort::VARIABLE, efforts.nearest(wanted?)?.name().into()));
-        variables.extend(effort(chat.effort));
+        // A template that cannot turn thinking off gets its lowest effort instead.
+        let is_off = chat.variables.get(THINKING).map_or(thinking, Value::as_bool) == Some(false);
+        let lowest = (is_off && !self.dialect.source.contains(THINKING)).then_some(Effort::None);
+        variables.extend(effort(chat.effort.or(lowest)));
         variables.extend(chat.variables.iter().map(|(name, value)| (name.as_str(), escaped(value.clone()))));
         let given_effort =
             chat.variables.get(effort::VARIABLE).and_then(|level| level.as_str()?.parse().ok());

@@ -1,6 +1,6 @@
 //! A client's messages become turns: plain, escaped text, with calls whose arguments are objects.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet, VecDeque};
 
 use serde_json::{Map, Value, json};
 
@@ -48,7 +48,26 @@ pub fn turns(chat: &Chat, tokenizer: &Tokenizer, reasoning: Markers) -> Vec<Turn
     for turn in turns[..finished].iter_mut().filter(|turn| turn.role == Role::Assistant) {
         protect_text(&mut turn.text, reasoning);
     }
+    sort_results(&mut turns[..finished]);
     turns
+}
+
+/// Most templates show no ids, so a model takes the first result for that of its first call. This puts each run of
+/// results in the order of the calls before it. Those whose ids match no call come last, in their own order.
+fn sort_results(turns: &mut [Turn]) {
+    let mut places: HashMap<String, VecDeque<usize>> = HashMap::new();
+    for run in turns.chunk_by_mut(|a, b| (a.role == Role::Tool) == (b.role == Role::Tool)) {
+        if run[0].role == Role::Tool {
+            run.sort_by_cached_key(|result| {
+                places.get_mut(&result.call_id).and_then(VecDeque::pop_front).unwrap_or(usize::MAX)
+            });
+        } else {
+            places = HashMap::new();
+            for (place, call) in run.iter().flat_map(|turn| &turn.calls).enumerate() {
+                places.entry(call.id.clone()).or_default().push_back(place);
+            }
+        }
+    }
 }
 
 /// Templates take all before the last closing marker in an assistant's text for reasoning, and drop it. This

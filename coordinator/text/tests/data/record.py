@@ -88,7 +88,7 @@ CHATS: dict[str, dict[str, Any]] = {
 DEPARTURES = {
     *product(["granite-3.1"], ["tool round", "one call"]),
     *product(["qwen3.5", "qwen3.6", "qwen3.8", "gpt-oss", "minimax-m2"], ["two system messages"]),
-    *product(["gpt-oss"], ["tools", "tool round"]),
+    *product(["gpt-oss"], ["tools", "tool round", "thinking off"]),
 }
 
 
