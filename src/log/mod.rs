@@ -76,6 +76,9 @@ pub fn init(level: LogLevel, worker: Option<String>) -> io::Result<()> {
     tracing::subscriber::set_global_default(subscriber).expect("logging is set up once");
     // The default hook writes to stderr itself, where a stalled reader would keep a worker from ending.
     std::panic::set_hook(Box::new(|panic| {
+        if terrace_picture::expects_panics() {
+            return;
+        }
         let (thread, backtrace) = (std::thread::current(), Backtrace::capture());
         tracing::error!("thread {:?} {panic}", thread.name().unwrap_or_default());
         if backtrace.status() == BacktraceStatus::Captured {

@@ -1,78 +1,55 @@
-//! From a file's bytes to RGB pixels. Of an animation, the first frame counts.
+//! From a file's bytes to RGB pixels, one picture at a time, and whatever a decoder makes of a damaged file.
 
-use std::io::Cursor;
+use std::cell::Cell;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::{Mutex, PoisonError};
 
-use image::metadata::Orientation;
-use image::{DynamicImage, ImageDecoder, ImageError, ImageFormat, ImageReader, Limits, Rgb, RgbImage};
+use image::{DynamicImage, RgbImage};
 
-use crate::{Error, MOST_ASPECT_RATIO, MOST_DECODED_BYTES, MOST_FILE_BYTES, MOST_PIXELS};
+use crate::Error;
+use crate::header::Header;
 
-fn format_of(bytes: &[u8]) -> Option<ImageFormat> {
-    image::guess_format(bytes).ok().filter(ImageFormat::reading_enabled)
+/// Held for as long as a picture is in memory at its full size, so `MOST_DECODING_BYTES` bounds the whole process.
+static DECODING: Mutex<()> = Mutex::new(());
+
+thread_local! {
+    static IS_READING: Cell<bool> = const { Cell::new(false) };
 }
 
-/// Whether the bytes start as a picture's file does.
-pub fn has_signature(bytes: &[u8]) -> bool {
-    format_of(bytes).is_some()
+/// Whether a panic on this thread would be a damaged file's doing, and become an error. A panic hook may ignore it.
+pub fn expects_panics() -> bool {
+    IS_READING.get()
 }
 
-impl From<ImageError> for Error {
-    fn from(error: ImageError) -> Self {
-        Self::Damaged(error.to_string().trim().replace('\n', " "))
-    }
+/// The decoders index out of bounds on some damaged files.
+fn catching<T>(read: impl FnOnce() -> Result<T, Error>) -> Result<T, Error> {
+    IS_READING.set(true);
+    let outcome = catch_unwind(AssertUnwindSafe(read));
+    IS_READING.set(false);
+    outcome.unwrap_or_else(|_| Err(Error::Damaged("its parts do not fit together".into())))
 }
 
-pub struct Header<'a> {
-    decoder: Box<dyn ImageDecoder + 'a>,
-    orientation: Orientation,
+/// Reads the header only.
+pub fn upright_size(bytes: &[u8]) -> Result<(u32, u32), Error> {
+    catching(|| Ok(Header::read(bytes)?.upright_size()))
 }
 
-impl<'a> Header<'a> {
-    /// Checks the limits, and allocates nothing for the pixels.
-    pub fn read(bytes: &'a [u8]) -> Result<Self, Error> {
-        if bytes.len() > MOST_FILE_BYTES {
-            return Err(Error::TooManyBytes);
-        }
-        let format = format_of(bytes).ok_or(Error::UnknownFormat)?;
-        let (mut reader, mut limits) =
-            (ImageReader::with_format(Cursor::new(bytes), format), Limits::default());
-        limits.max_alloc = Some(MOST_DECODED_BYTES);
-        reader.limits(limits);
-        let mut decoder = reader.into_decoder()?;
-        let (width, height) = decoder.dimensions();
-        if u64::from(width) * u64::from(height) > MOST_PIXELS {
-            Err(Error::TooManyPixels(width, height))
-        } else if decoder.total_bytes() > MOST_DECODED_BYTES {
-            Err(Error::TooLargeDecoded(decoder.total_bytes()))
-        } else if width.min(height) == 0 || width.max(height) > width.min(height) * MOST_ASPECT_RATIO {
-            Err(Error::TooNarrow(width, height))
-        } else if format == ImageFormat::Jpeg && !jpeg_has_its_end(bytes) {
-            Err(Error::Damaged("the JPEG file is cut short".into()))
-        } else {
-            let orientation = decoder.orientation().unwrap_or(Orientation::NoTransforms);
-            Ok(Self { decoder: Box::new(decoder), orientation })
-        }
-    }
+/// Decodes all of a file, to find any damage.
+pub fn check(bytes: &[u8]) -> Result<(), Error> {
+    let _turn = DECODING.lock().unwrap_or_else(PoisonError::into_inner);
+    catching(|| Header::read(bytes)?.decode().map(drop))
+}
 
-    /// The width and the height, after any rotation that EXIF asks for.
-    pub fn upright_size(&self) -> (u32, u32) {
-        use Orientation::{Rotate90, Rotate90FlipH, Rotate270, Rotate270FlipH};
-        let (width, height) = self.decoder.dimensions();
-        let is_on_its_side =
-            matches!(self.orientation, Rotate90 | Rotate90FlipH | Rotate270 | Rotate270FlipH);
-        if is_on_its_side { (height, width) } else { (width, height) }
-    }
-
-    pub fn decode(self) -> Result<DynamicImage, Error> {
-        Ok(DynamicImage::from_decoder(self.decoder)?)
-    }
-
-    pub fn upright_rgb(self) -> Result<RgbImage, Error> {
-        let orientation = self.orientation;
-        let mut image = DynamicImage::from(on_white(self.decode()?));
-        image.apply_orientation(orientation);
-        Ok(image.into_rgb8())
-    }
+/// `shrink` gets the picture upright and on white.
+pub fn pixels(bytes: &[u8], shrink: impl FnOnce(RgbImage) -> Vec<u8>) -> Result<Vec<u8>, Error> {
+    let _turn = DECODING.lock().unwrap_or_else(PoisonError::into_inner);
+    let (orientation, image) = catching(|| {
+        let header = Header::read(bytes)?;
+        Ok((header.orientation, header.decode()?))
+    })?;
+    let mut image = DynamicImage::from(on_white(image));
+    image.apply_orientation(orientation);
+    Ok(shrink(image.into_rgb8()))
 }
 
 /// Transparent pixels are often black, and would hide black text if the alpha channel were only dropped.
@@ -80,22 +57,14 @@ fn on_white(image: DynamicImage) -> RgbImage {
     if !image.has_alpha() {
         return image.into_rgb8();
     }
-    let image = image.into_rgba8();
-    RgbImage::from_fn(image.width(), image.height(), |x, y| {
-        let [red, green, blue, alpha] = image.get_pixel(x, y).0.map(u32::from);
-        Rgb([red, green, blue].map(|value| ((value * alpha + 255 * (255 - alpha) + 127) / 255) as u8))
-    })
-}
-
-/// The decoder paints what a JPEG file lacks grey, so this looks for the end marker. It skips the segments before the
-/// first scan, since a thumbnail there has an end of its own.
-fn jpeg_has_its_end(bytes: &[u8]) -> bool {
-    const START_OF_SCAN: u8 = 0xda;
-    let mut rest = &bytes[2..];
-    while let &[0xff, marker @ ..=0xfe, high, low, ..] = rest
-        && marker != START_OF_SCAN
-    {
-        rest = rest.get(2 + usize::from(u16::from_be_bytes([high, low]))..).unwrap_or_default();
+    let (width, height, mut bytes) = (image.width(), image.height(), image.into_rgba8().into_raw());
+    let pixels = bytes.len() / 4;
+    for pixel in 0..pixels {
+        let [red, green, blue, alpha] = bytes.as_chunks().0[pixel].map(u32::from);
+        bytes.as_chunks_mut().0[pixel] =
+            [red, green, blue].map(|value| ((value * alpha + 255 * (255 - alpha) + 127) / 255) as u8);
     }
-    rest.array_windows().rev().any(|pair| *pair == [0xff, 0xd9])
+    bytes.truncate(3 * pixels);
+    bytes.shrink_to_fit();
+    RgbImage::from_raw(width, height, bytes).expect("three bytes for each pixel")
 }
