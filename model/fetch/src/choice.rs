@@ -17,11 +17,18 @@ const PROJECTOR_TYPES: [&str; 4] = ["F16", "BF16", "F32", "Q8_0"];
 /// Marks Unsloth's own mix of types, which a repository may offer beside the plain one of the same name.
 const DYNAMIC_QUANT: &str = "UD-";
 
-#[derive(PartialEq)]
+#[derive(Clone, PartialEq)]
 pub(crate) enum Choice {
     /// The file, or all shards in order.
     Gguf(Vec<String>),
     Checkpoint,
+}
+
+impl Choice {
+    /// The first file's name. A checkpoint goes by its repository's.
+    pub(crate) fn name<'a>(&'a self, repository: &'a str) -> &'a str {
+        if let Self::Gguf(shards) = self { &shards[0] } else { repository }
+    }
 }
 
 /// `place` names the folder or repository for errors, and `names` are its files.
@@ -62,20 +69,55 @@ pub(crate) fn choose(place: &str, names: &[&str], quant: Option<&str>) -> Result
     }
 }
 
-/// The vision projector among `names` for the model with this file name. A folder may hold several models' projectors,
-/// so the one whose name starts most like the model's comes first, and one that names no model next.
-pub(crate) fn choose_projector(place: &str, names: &[&str], model: &str) -> Result<Vec<String>> {
-    let letters = |name: &str| name.to_lowercase().replace(|letter: char| !letter.is_alphanumeric(), "");
+/// The vision projector among `names` for the model with the name `model` among them. A repository may hold several
+/// models' projectors: one that names this model comes before one that names none, and a near one before a far one.
+pub(crate) fn choose_projector(names: &[&str], model: &str) -> Option<Vec<String>> {
     let rank = |file: &GgufModel| {
-        let name = file.stem.rsplit('/').next().unwrap_or_default();
-        let own = letters(&name.replace(file.label(), "")).replace("mmproj", "").replace("model", "");
+        let own = named_model(file.stem);
         let common = own.chars().zip(letters(model).chars()).take_while(|(a, b)| a == b).count();
+        let is_for_another = names_another_model(file.stem, model);
+        // The model lies in the projector's folder, or below it.
+        let folder = file.stem.rfind('/').map_or("", |slash| &file.stem[..=slash]);
+        let nearness = model.starts_with(folder).then_some(folder.len());
         let kind = PROJECTOR_TYPES.iter().position(|kind| file.label().eq_ignore_ascii_case(kind));
-        (common < own.len(), Reverse(common), kind.unwrap_or(usize::MAX))
+        let likeness = if is_for_another { common } else { own.len() };
+        (is_for_another, Reverse(likeness), Reverse(nearness), kind.unwrap_or(usize::MAX))
     };
-    let projectors =
-        gguf_models(names).into_iter().filter(|file| file.stem.to_lowercase().contains("mmproj"));
-    projectors.min_by_key(rank).map(|file| file.files()).ok_or_else(|| Error::NoProjector(place.into()))
+    gguf_models(names)
+        .into_iter()
+        .filter(|file| is_projector(file.stem))
+        .min_by_key(rank)
+        .map(|file| file.files())
+}
+
+pub(crate) fn is_projector(name: &str) -> bool {
+    name.to_lowercase().contains("mmproj")
+}
+
+/// Both are file names. `mmproj-F16.gguf` names no model, and so suits any.
+pub(crate) fn names_another_model(projector: &str, model: &str) -> bool {
+    !letters(model).contains(&named_model(projector))
+}
+
+/// The letters of a projector's name, without its type.
+fn named_model(projector: &str) -> String {
+    let stem = GgufModel::of_file(projector).map_or(projector, |file| file.stem);
+    letters(&quant_word(stem).map_or_else(|| stem.to_owned(), |quant| stem.replace(quant, "")))
+}
+
+/// What is compared of a file's name: its letters and digits, without the words that any name may have.
+fn letters(path: &str) -> String {
+    let name = path.rsplit('/').next().unwrap_or_default().to_lowercase();
+    name.replace(|letter: char| !letter.is_alphanumeric(), "").replace("mmproj", "").replace("model", "")
+}
+
+/// The name's last word that looks like a quantization, such as `IQ4_XS` or `bf16`.
+pub(crate) fn quant_word(name: &str) -> Option<&str> {
+    name.rsplit(['-', '.', '/']).find(|word| {
+        let kind =
+            word.split_once(|letter: char| letter.is_ascii_digit()).map(|(kind, _)| kind.to_uppercase());
+        matches!(kind.as_deref(), Some("Q" | "IQ" | "TQ" | "F" | "BF" | "MXFP"))
+    })
 }
 
 /// Each GGUF model and companion among `names`: a short `QUANT` that chooses it, and its files.
@@ -151,15 +193,9 @@ impl<'a> GgufModel<'a> {
         stem.match_indices(wanted).filter_map(fit_at).min()
     }
 
-    /// The name's last word that looks like a quantization, such as `IQ4_XS`, `UD-Q4_K_XL` or `bf16`, or else
-    /// the whole name.
+    /// Its quantization, such as `IQ4_XS` or `UD-Q4_K_XL`, or else the whole name.
     fn label(&self) -> &'a str {
-        let is_quant = |word: &&str| {
-            let kind =
-                word.split_once(|letter: char| letter.is_ascii_digit()).map(|(kind, _)| kind.to_uppercase());
-            matches!(kind.as_deref(), Some("Q" | "IQ" | "TQ" | "F" | "BF" | "MXFP"))
-        };
-        let Some(word) = self.stem.rsplit(['-', '.', '/']).find(is_quant) else { return self.stem };
+        let Some(word) = quant_word(self.stem) else { return self.stem };
         let dynamic = format!("{DYNAMIC_QUANT}{word}");
         self.stem.matches(&dynamic).next().unwrap_or(word)
     }

@@ -21,7 +21,7 @@ pub(crate) struct Download {
     pub snapshot: Snapshot,
     /// The repository's snapshots, which may hold some of the same files.
     others: Vec<Snapshot>,
-    choice: Choice,
+    pub choice: Choice,
 }
 
 impl Download {

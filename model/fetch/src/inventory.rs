@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use serde::Serialize;
 
 use crate::cache::Cache;
-use crate::choice::{Choice, gguf_choices};
+use crate::choice::{Choice, choose_projector, gguf_choices, is_projector, names_another_model};
 use crate::error::{AtPath, Error, Result};
 use crate::name::{DEFAULT_REVISION, HubName, Name};
 use crate::snapshot::{Layout, SHORT_COMMIT_DIGITS, Snapshot};
@@ -22,6 +22,9 @@ pub struct CachedModel {
     pub state: State,
     pub in_hugging_face_cache: bool,
     pub files: Vec<PathBuf>,
+    /// Its `Choice::name`, if it is from a repository.
+    #[serde(skip)]
+    source: String,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
@@ -52,6 +55,7 @@ impl CachedModel {
             state,
             in_hugging_face_cache: false,
             files,
+            source: String::new(),
         })
     }
 }
@@ -117,7 +121,8 @@ fn models_in(snapshot: &Snapshot) -> Vec<(Choice, CachedModel)> {
             None => State::Partial,
         };
         let model = CachedModel::new(name, state, paths)?;
-        Some((choice, CachedModel { commit: commit.clone(), in_hugging_face_cache, ..model }))
+        let source = choice.name(repository).to_owned();
+        Some((choice, CachedModel { commit: commit.clone(), in_hugging_face_cache, source, ..model }))
     };
     ggufs.chain(checkpoint).filter_map(describe).collect()
 }
@@ -136,15 +141,19 @@ pub(crate) fn remove(cache: &Cache, model: &str, all: bool) -> Result<Vec<Cached
             matching_file(cache, |file| file.starts_with(&dir))
         }
     };
-    let (theirs, ours): (Vec<_>, Vec<_>) =
+    let (theirs, mut ours): (Vec<_>, Vec<_>) =
         matches.into_iter().partition(|(_, model)| model.in_hugging_face_cache);
-    let names: BTreeSet<_> = ours.iter().map(|(_, model)| model.name.as_str()).collect();
+    // A projector beside a model is a part of it.
+    let has_model = ours.iter().any(|(_, model)| !is_projector(&model.source));
+    let counted = ours.iter().filter(|(_, model)| !has_model || !is_projector(&model.source));
+    let names: BTreeSet<_> = counted.map(|(_, model)| model.name.as_str()).collect();
     match (names.len(), theirs.first()) {
         (0, None) => return Err(Error::NotCached(model.to_owned())),
         (0, Some((_, model))) => return Err(Error::InHuggingFaceCache(model.name.clone())),
         (2.., _) if !all => return Err(Error::SeveralCached(Vec::from_iter(names).join(", "))),
         _ => {}
     }
+    ours.extend(projectors_left_behind(cache, &ours));
     for (snapshot, model) in &ours {
         let _lock = match snapshot {
             Some(snapshot) => cache.lock(snapshot)?,
@@ -156,6 +165,28 @@ pub(crate) fn remove(cache: &Cache, model: &str, all: bool) -> Result<Vec<Cached
         }
     }
     Ok(ours.into_iter().map(|(_, model)| model).collect())
+}
+
+/// The projectors in our cache that suit one of the `deleted` models, and no model of its repository that stays.
+fn projectors_left_behind(cache: &Cache, deleted: &[Entry]) -> Vec<Entry> {
+    let suits = |(snapshot, projector): &Entry, (models_snapshot, model): &Entry| {
+        let (Some(snapshot), Some(other)) = (snapshot, models_snapshot) else { return false };
+        let is_chosen = || {
+            choose_projector(&snapshot.names(), &model.source)
+                .is_some_and(|files| files[0] == projector.source)
+        };
+        snapshot.repository == other.repository
+            && !is_projector(&model.source)
+            && (!names_another_model(&projector.source, &model.source) || is_chosen())
+    };
+    let stays = |(_, model): &Entry| deleted.iter().all(|(_, gone)| gone.files != model.files);
+    let (mut projectors, models): (Vec<_>, Vec<_>) =
+        everything(cache).filter(stays).partition(|(_, model)| is_projector(&model.source));
+    projectors.retain(|projector| {
+        let suits_any = |models: &[Entry]| models.iter().any(|model| suits(projector, model));
+        !projector.1.in_hugging_face_cache && suits_any(deleted) && !suits_any(&models)
+    });
+    projectors
 }
 
 /// A branch stands for every commit that was fetched of it, so the versions that a pull has replaced match too.

@@ -15,6 +15,7 @@ mod inventory;
 mod library;
 mod name;
 mod progress;
+mod projector;
 mod snapshot;
 mod transfer;
 

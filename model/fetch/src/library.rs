@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use crate::cache::Cache;
-use crate::choice::{Choice, choose, choose_projector};
+use crate::choice::{Choice, choose};
 use crate::conversion::Conversion;
 use crate::download::Download;
 use crate::error::Result;
@@ -12,7 +12,7 @@ use crate::hub::Hub;
 use crate::inventory::{self, CachedModel};
 use crate::name::{HubName, Name};
 use crate::snapshot::{Layout, Offer};
-use crate::{files, hf_home};
+use crate::{files, hf_home, projector};
 
 /// The models within reach: on disk, in the caches and on the hub. Its calls block.
 #[derive(Clone)]
@@ -67,91 +67,79 @@ impl Library {
         inventory::list(&self.cache)
     }
 
-    /// Deletes a model from Terrace's cache, and returns what it deleted. With `all`, a repository's name
-    /// without a quantization may stand for several models.
+    /// Deletes a model from Terrace's cache, with a projector that only it needs, and returns what it deleted. With `all`,
+    /// a repository's name without a quantization may stand for several models.
     pub fn remove(&self, model: &str, all: bool) -> Result<Vec<CachedModel>> {
         inventory::remove(&self.cache, model, all)
     }
 
     fn locate_with(&self, model: &str, uses_caches: bool) -> Result<Located> {
-        let (offers, work) = match Name::parse(model)? {
-            Name::File(path) => (Vec::new(), Work::None(path.to_owned())),
-            Name::Folder { path, quant } => (Vec::new(), self.in_folder(&path, quant)?),
-            Name::Hub(name) => match uses_caches.then(|| self.cached(name)).flatten() {
-                Some(found) => found,
-                None => {
-                    let download =
-                        Download::prepare(&self.hub, &self.cache, name, |all| all.choose(name.quant))?;
-                    (download.snapshot.offers(), Work::Download(Box::new(download)))
-                }
-            },
+        let beside = |model: &Path, folder| {
+            self.with_projectors.then(|| projector::beside(model, folder).map(Work::None)).transpose()
+        };
+        let (offers, work, projector) = match &Name::parse(model)? {
+            Name::File(path) => (Vec::new(), Work::None(path.into()), beside(path, None)?),
+            Name::Folder { path, quant } => {
+                let (source, work) = self.in_folder(path, *quant)?;
+                (Vec::new(), work, beside(&source, Some(path))?)
+            }
+            &Name::Hub(name) => {
+                let (offers, choice, work) = match uses_caches.then(|| self.cached(name)).flatten() {
+                    Some(found) => found,
+                    None => {
+                        let download =
+                            Download::prepare(&self.hub, &self.cache, name, |all| all.choose(name.quant))?;
+                        (
+                            download.snapshot.offers(),
+                            download.choice.clone(),
+                            Work::Download(Box::new(download)),
+                        )
+                    }
+                };
+                let projector = || self.hub_projector(name, choice.name(name.repository), uses_caches);
+                (offers, work, self.with_projectors.then(projector).transpose()?)
+            }
         };
         let located = |work, offers| Located { cache: self.cache.clone(), work, offers, projector: None };
-        let projector =
-            self.with_projectors.then(|| self.projector(model, &work, uses_caches)).transpose()?;
         Ok(Located {
             projector: projector.map(|work| Box::new(located(work, Vec::new()))),
             ..located(work, offers)
         })
     }
 
-    /// `work` is the model's own.
-    fn projector(&self, model: &str, work: &Work, uses_caches: bool) -> Result<Work> {
-        let file_name =
-            if let Work::None(path) = work { path.file_name() } else { Path::new(model).file_name() };
-        let like = &file_name.unwrap_or_default().to_string_lossy();
-        let folder = match Name::parse(model)? {
-            Name::File(path) => path.with_file_name("."),
-            Name::Folder { path, .. } => path.to_path_buf(),
-            Name::Hub(name) => {
-                let choose =
-                    |names: &[&str]| choose_projector(name.repository, names, like).map(Choice::Gguf);
-                let snapshots = self.cache.snapshots(name.repository, name.revision());
-                let cached = snapshots
-                    .iter()
-                    .filter(|each| uses_caches && each.is_of(name.revision()))
-                    .find_map(|each| {
-                        each.ready(
-                            &choose(&Vec::from_iter(each.names().into_iter().filter(|file| each.has(file))))
-                                .ok()?,
-                        )
-                    });
-                let download = || Download::prepare(&self.hub, &self.cache, name, |all| choose(&all.names()));
-                return cached.map_or_else(
-                    || download().map(Box::new).map(Work::Download),
-                    |path| Ok(Work::None(path)),
-                );
-            }
-        };
-        let (names, folder) = (files::list(&folder)?, folder.components().as_path());
-        // What lies in a folder below belongs to another model.
-        let beside = Vec::from_iter(names.iter().map(String::as_str).filter(|name| !name.contains('/')));
-        let chosen = choose_projector(&folder.to_string_lossy(), &beside, like)?;
-        Ok(Work::None(folder.join(&chosen[0])))
+    /// `model` is the chosen file's name.
+    fn hub_projector(&self, name: HubName, model: &str, uses_caches: bool) -> Result<Work> {
+        if uses_caches && let Some(path) = projector::cached(&self.cache, name, model) {
+            return Ok(Work::None(path));
+        }
+        let download = Download::prepare(&self.hub, &self.cache, name, |all| projector::choose(all, model))?;
+        projector::warn_if_for_another(download.choice.name(name.repository), model);
+        Ok(Work::Download(Box::new(download)))
     }
 
-    fn in_folder(&self, folder: &Path, quant: Option<&str>) -> Result<Work> {
+    /// The path is that of the chosen GGUF file, or of a checkpoint's folder.
+    fn in_folder(&self, folder: &Path, quant: Option<&str>) -> Result<(PathBuf, Work)> {
         let names = files::list(folder)?;
         let names: Vec<&str> = names.iter().map(String::as_str).collect();
         Ok(match choose(&folder.to_string_lossy(), &names, quant)? {
-            Choice::Gguf(shards) => Work::None(folder.join(&shards[0])),
+            Choice::Gguf(shards) => (folder.join(&shards[0]), Work::None(folder.join(&shards[0]))),
             Choice::Checkpoint => match Conversion::of_folder(&self.cache, folder)? {
-                conversion if conversion.is_done() => Work::None(conversion.target),
-                conversion => Work::Convert(Box::new(conversion)),
+                conversion if conversion.is_done() => (folder.into(), Work::None(conversion.target)),
+                conversion => (folder.into(), Work::Convert(Box::new(conversion))),
             },
         })
     }
 
-    fn cached(&self, name: HubName) -> Option<(Vec<Offer>, Work)> {
+    fn cached(&self, name: HubName) -> Option<(Vec<Offer>, Choice, Work)> {
         let snapshots = self.cache.snapshots(name.repository, name.revision());
         snapshots.into_iter().filter(|snapshot| snapshot.is_of(name.revision())).find_map(|snapshot| {
             let (choice, offers) = (snapshot.choose(name.quant).ok()?, snapshot.offers());
             if let Some(path) = snapshot.ready(&choice) {
-                return Some((offers, Work::None(path)));
+                return Some((offers, choice, Work::None(path)));
             }
             let is_theirs = snapshot.layout == Layout::HuggingFace;
             (choice == Choice::Checkpoint && is_theirs && snapshot.has_whole_checkpoint()).then(|| {
-                (offers, Work::Convert(Box::new(Conversion::of_snapshot(snapshot, name.revision()))))
+                (offers, choice, Work::Convert(Box::new(Conversion::of_snapshot(snapshot, name.revision()))))
             })
         })
     }

@@ -127,7 +127,8 @@ fn every_listed_name_opens_and_deletes_its_own_model() {
     let models = setup.library.list();
     assert_eq!(models.len(), 6);
     assert!(models.iter().any(|model| model.name == "owner/repo@gguf:UD-Q6_K"), "{models:?}");
-    for (index, model) in models.iter().enumerate() {
+    // The projector comes first, since it would go with the last of its models.
+    for (index, model) in models.iter().rev().enumerate() {
         assert_eq!(setup.library.locate(&model.name).unwrap().path(), Some(&*model.files[0]));
         setup.library.remove(&model.name, false).unwrap();
         assert!(!model.files[0].exists());
@@ -153,4 +154,44 @@ fn a_removal_that_is_unclear_or_not_of_the_cache_deletes_nothing() {
     setup.resolve(&format!("@{}", commit(1))).unwrap();
     assert_eq!(setup.library.remove(REPOSITORY, true).unwrap().len(), 3);
     assert!(!setup.cache.path().join("models/v2/owner/repo").join(commit(0)).exists());
+}
+
+const TWO_MODELS: [&str; 5] =
+    ["A3B-Q4_K_M.gguf", "B10-Q8_0.gguf", "B10-Q6_K.gguf", "mmproj-A3B-F16.gguf", "mmproj-B10-F16.gguf"];
+
+/// Fetches a model with its projector, and returns that one's file.
+fn fetch_seeing(setup: &Setup, quant: &str) -> PathBuf {
+    let library = setup.library.clone().with_projectors(true);
+    let mut located = library.locate(&format!("{REPOSITORY}:{quant}")).unwrap();
+    let projector = located.fetch_projector().unwrap().unwrap();
+    located.fetch().unwrap();
+    projector
+}
+
+#[test]
+fn each_model_of_a_repository_gets_its_own_projector_whatever_is_cached() {
+    let setup = Setup::with_files(&TWO_MODELS);
+    hf_download(&setup, 0, &vec![(TWO_MODELS[3].into(), content(3))]);
+    for (quant, projector) in [("Q8_0", 4), ("Q4_K_M", 3), ("Q8_0", 4)] {
+        assert!(fetch_seeing(&setup, quant).ends_with(TWO_MODELS[projector]), "{quant}");
+    }
+    let setup =
+        Setup::with_files(&["a/m-Q8_0.gguf", "a/mmproj-F16.gguf", "b/m-Q6_K.gguf", "b/mmproj-F16.gguf"]);
+    for (quant, projector) in [("Q8_0", "a/mmproj-F16.gguf"), ("Q6_K", "b/mmproj-F16.gguf")] {
+        assert!(fetch_seeing(&setup, quant).ends_with(projector), "{quant}");
+    }
+}
+
+#[test]
+fn a_projector_is_deleted_with_the_last_model_that_it_suits() {
+    let setup = Setup::with_files(&TWO_MODELS);
+    ["Q4_K_M", "Q8_0", "Q6_K"].into_iter().for_each(|quant| drop(fetch_seeing(&setup, quant)));
+    let remove = |suffix: &str| {
+        let deleted = setup.library.remove(&format!("{REPOSITORY}{suffix}"), false).unwrap();
+        Vec::from_iter(deleted.iter().map(|model| model.files[0].file_name().unwrap().to_owned()))
+    };
+    assert_eq!(remove(":Q6_K"), [TWO_MODELS[2]]);
+    assert_eq!(remove(":Q8_0"), [TWO_MODELS[1], TWO_MODELS[4]]);
+    assert_eq!(remove(""), [TWO_MODELS[0], TWO_MODELS[3]]);
+    assert_eq!(listed(&setup), []);
 }

@@ -1,7 +1,9 @@
 //! Paths, and the choice among a folder's files.
 
 use tempfile::TempDir;
+use terrace_fetch::{Hub, Library};
 
+use crate::mock::Mock;
 use crate::{assert_fails, folder_of, resolve_locally};
 
 fn choose(names: &[&str], suffix: &str) -> Result<std::path::PathBuf, terrace_fetch::Error> {
@@ -96,4 +98,26 @@ fn a_mistyped_path_is_not_taken_for_a_repository() {
             &format!("{path}: no such file or folder"),
         );
     }
+}
+
+#[test]
+fn a_projector_is_found_above_a_quants_folder_and_at_either_end_of_a_link() {
+    let names = [
+        "a/Q4_K_M/m.gguf",
+        "a/mmproj-F16.gguf",
+        "a/other/m.gguf",
+        "b/Q4_K_M/m.gguf",
+        "b/Q4_K_M/mmproj-m.gguf",
+        "mmproj-other.gguf",
+    ];
+    let (folder, mock) = (folder_of(&names.map(|name| (name, ""))), Mock::serve(Vec::new()));
+    let root = folder.path().canonicalize().unwrap();
+    std::os::unix::fs::symlink(names[3], root.join("link.gguf")).unwrap();
+    let library =
+        Library::new(Hub::new(&mock.endpoint, None), &root.join("cache"), None).with_projectors(true);
+    let projector = |model: &str| library.locate(root.join(model).to_str().unwrap())?.fetch_projector();
+    for (model, expected) in [(names[0], 1), ("a:Q4_K_M", 1), ("b:Q4_K_M", 4), ("link.gguf", 4)] {
+        assert_eq!(projector(model).unwrap(), Some(root.join(names[expected])), "{model}");
+    }
+    assert_fails(projector(names[2]), "a/other has no vision projector");
 }
