@@ -119,14 +119,15 @@ fn subcommand(name: &str) -> clap::Command {
 }
 
 /// A command takes the keys that it has a flag for, so one file serves them all. The command line overrides a key
-/// by giving its flag, or one that excludes it.
+/// by giving its flag, or one that excludes it. `--vision=false` excludes `mmproj`, which would turn it on again.
 fn takes_from_file(command: &clap::Command, given: &ArgMatches, key: &clap::Id) -> bool {
-    let flags = command.get_arguments();
-    let on_command_line = flags.filter(|flag| {
-        given.ids().any(|id| {
-            id == flag.get_id() && given.value_source(id.as_str()) == Some(ValueSource::CommandLine)
-        })
-    });
+    let is_given = |name: &str| {
+        given.ids().any(|id| id == name) && given.value_source(name) == Some(ValueSource::CommandLine)
+    };
+    if key == "mmproj" && is_given("vision") && !given.get_flag("vision") {
+        return false;
+    }
+    let on_command_line = command.get_arguments().filter(|flag| is_given(flag.get_id().as_str()));
     let mut overridden =
         on_command_line.flat_map(|flag| command.get_arg_conflicts_with(flag).into_iter().chain([flag]));
     command.get_arguments().any(|flag| flag.get_id() == key) && !overridden.any(|flag| flag.get_id() == key)

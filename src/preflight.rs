@@ -1,18 +1,42 @@
 //! What is checked before a download, from the model's headers alone: that Terrace supports the model, and that
 //! this machine's memory holds it.
 
+use std::path::Path;
+
 use anyhow::{Context, Result, anyhow, ensure};
 use terrace_engine::{Bytes, Estimate, Hardware, PleIo, Settings, estimate};
-use terrace_fetch::{Headers, Library, Located};
-use terrace_model::Model;
+use terrace_fetch::{Error as FetchError, Headers, Library, Located};
+use terrace_model::{Model, Problem};
 use terrace_text::Text;
 use tokio::task::spawn_blocking;
 
 use crate::hardware::{self, Memory};
 
-/// It locates a model with its projector if the settings want one and name none.
-pub fn library(settings: &Settings) -> Library {
-    Library::from_env(&settings.cache_dir).with_projectors(settings.lacks_projector())
+/// Runs `find` on the library, with projectors if the settings want one and name none.
+pub async fn locate(
+    settings: &Settings,
+    find: impl Fn(&Library) -> Result<Located, FetchError> + Send + 'static,
+) -> Result<Located> {
+    let (library, wants_projector) = (Library::from_env(&settings.cache_dir), settings.lacks_projector());
+    spawn_blocking(move || {
+        let located = find(&library.clone().with_projectors(wants_projector));
+        if let Err(FetchError::NoProjector(_)) = located {
+            check_architecture_sees(&find(&library)?.headers()?)?;
+        }
+        Ok(located?)
+    })
+    .await?
+}
+
+/// Nobody should be sent to find a projector for a model that cannot use one.
+fn check_architecture_sees(headers: &Headers) -> Result<()> {
+    // The architecture is checked before the projector's file is opened, so none is named.
+    match Model::open(headers.path()).and_then(|model| model.with_projector(Path::new(""))) {
+        Err(error) if matches!(error.problem, Problem::NoVision { .. }) => {
+            Err(reworded(headers, &error.into()))
+        }
+        _ => Ok(()),
+    }
 }
 
 /// Hands `located` back if its download is worth making, or if it needs none.

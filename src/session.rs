@@ -27,8 +27,7 @@ impl Session {
     pub async fn start(source: &str, template: Option<&Path>, mut settings: Settings) -> Result<Self> {
         let template = template.map(TemplateFile::read).transpose()?;
         let (name, source) = (model_name(source), source.to_owned());
-        let library = preflight::library(&settings);
-        let located = spawn_blocking(move || library.locate(&source)).await??;
+        let located = preflight::locate(&settings, move |library| library.locate(&source)).await?;
         let mut located = preflight::check(&name, located, &settings, Memory::Free).await?;
         let open = move || {
             if let Some(path) = located.fetch_projector()? {

@@ -192,6 +192,14 @@ fn stratas_spellings_are_taken() {
 }
 
 #[test]
+fn turning_vision_off_overrides_the_files_projector() {
+    for (flag, sees) in [("", true), ("--vision", true), ("--vision=false", false)] {
+        let settings = settings(format!("serve --config FILE {flag}").trim(), "mmproj = 'tower.gguf'");
+        assert_eq!((settings.vision, settings.mmproj.is_some()), (sees, sees), "{flag}");
+    }
+}
+
+#[test]
 fn the_example_file_has_every_key_with_its_default() {
     let lines = EXAMPLE
         .lines()

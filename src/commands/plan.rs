@@ -86,11 +86,8 @@ impl Plan {
 
     async fn report(&self) -> Result<Report> {
         let (settings, name) = (self.engine.settings()?, self.engine.model.clone());
-        let library = preflight::library(&settings);
-        let read_headers = move || {
-            let located = library.locate(&name)?;
-            located.headers().map(|headers| (headers, located.download_bytes()))
-        };
+        let located = preflight::locate(&settings, move |library| library.locate(&name)).await?;
+        let read_headers = move || located.headers().map(|headers| (headers, located.download_bytes()));
         let (headers, download_bytes) = spawn_blocking(read_headers).await??;
         let (model, settings) = preflight::open(&headers, settings)?;
         let hardware = self.hardware(&settings).await;

@@ -102,8 +102,8 @@ impl Pull {
     async fn run(self) -> Result<()> {
         let (name, settings) =
             (self.name.unwrap_or_else(|| self.engine.model.clone()), self.engine.settings()?);
-        let (library, source) = (preflight::library(&settings), name.clone());
-        let mut located = spawn_blocking(move || library.locate_latest(&source)).await??;
+        let source = name.clone();
+        let mut located = preflight::locate(&settings, move |library| library.locate_latest(&source)).await?;
         if !self.force {
             // A service may be holding the memory now, which this model would have in its place.
             located = preflight::check(&name, located, &settings, Memory::Total).await?;
