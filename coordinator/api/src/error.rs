@@ -5,6 +5,8 @@ use terrace_interface::Error as EngineError;
 use terrace_text::Error as TextError;
 use tonic::Code;
 
+use crate::limits::BODY_BYTES;
+
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 pub enum Error {
     #[error(transparent)]
@@ -37,7 +39,14 @@ pub enum Error {
     NoThread,
     #[error("too many {what}: {count}, but the limit is {limit}")]
     PastLimit { what: &'static str, count: usize, limit: usize },
-    #[error("the request's body is larger than the limit of {limit_bytes} bytes")]
+    #[error(
+        "the request's body is larger than the limit of {limit_bytes} bytes{}",
+        if *limit_bytes > BODY_BYTES {
+            ": the pictures of earlier messages count too, so drop some or send smaller ones"
+        } else {
+            ""
+        }
+    )]
     BodyTooLarge { limit_bytes: usize },
     #[error(
         "the request holds too many values: reading it could take {mib} MiB, and the limit is {limit_mib}"

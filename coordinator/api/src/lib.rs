@@ -4,6 +4,7 @@
 mod access;
 mod budget;
 mod client;
+mod data_url;
 mod error;
 mod front;
 mod grpc;

@@ -9,6 +9,7 @@ use crate::Error;
 pub const BODY_BYTES: usize = 8 << 20;
 /// With `--vision`. The largest picture fits in base64.
 pub const BODY_BYTES_WITH_PICTURES: usize = 48 << 20;
+/// The most that a model sees of one conversation.
 pub const PICTURES: usize = 256;
 pub const MESSAGES: usize = 4096;
 pub const TOOLS: usize = 512;
@@ -24,6 +25,8 @@ pub const CHOICES: usize = 256;
 pub const ECHOED_IN_A_BATCH: usize = 400_000;
 /// The conversations that are kept for `previous_response_id`.
 pub const STORE_BYTES: usize = 64 << 20;
+/// With `--vision`. A context of 262,144 tokens holds 64 photos, and this holds them at 4 MiB each.
+pub const STORE_BYTES_WITH_PICTURES: usize = STORE_BYTES + (256 << 20);
 /// For Tokenize, which also counts prompts that are too long for the context.
 pub const TOKENIZED_TOKENS: usize = 1 << 20;
 /// For `/tokenize` with `with_pieces`, which makes a JSON object of each token.

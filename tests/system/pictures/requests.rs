@@ -1,5 +1,8 @@
 //! The ways in which a picture and a tower reach the service, and what it says to bad ones.
 
+use std::io::{ErrorKind, Read, Write};
+use std::net::TcpStream;
+
 use terrace_api::v1::generate_request::Input;
 use terrace_api::v1::inference_client::InferenceClient;
 use terrace_api::v1::part::Kind;
@@ -10,6 +13,35 @@ use crate::common::Process;
 
 /// Of `square.png`, with its two markers.
 const SQUARE_TOKENS: u64 = 72 + 2;
+
+const CHAT: &str = "/v1/chat/completions";
+const QWEN_TEMPLATE: &str = "--chat-template coordinator/text/tests/data/templates/qwen3.6.jinja";
+
+fn said(role: &str, content: impl Into<Value>) -> Value {
+    json!({"role": role, "content": content.into()})
+}
+
+fn square() -> Value {
+    picture_part(&data_url(&read("square.png")))
+}
+
+/// Its header is sound, so only decoding finds the damage.
+fn cut_square() -> Value {
+    let whole = read("square.png");
+    picture_part(&data_url(&whole[..whole.len() / 2]))
+}
+
+#[track_caller]
+fn prompt(client: &Client, messages: impl Into<Value>) -> String {
+    let (code, body) = client.post("/apply-template", &json!({"messages": messages.into()}));
+    body["prompt"].as_str().unwrap_or_else(|| panic!("{code} {body}")).into()
+}
+
+#[track_caller]
+fn assert_refuses(client: &Client, route: &str, request: Value, status: u16, cause: &str) {
+    let (code, body) = client.post(route, &request);
+    assert!(code == status && body.to_string().contains(cause), "{cause}: {code} {:.300}", body.to_string());
+}
 
 /// The routes that answer and that count, and a conversation for them that ends with a tool's result.
 fn dialects(result: impl Fn(Value) -> Value) -> [(&'static str, &'static str, Value); 3] {
@@ -41,8 +73,7 @@ fn prompt_tokens(client: &Client, route: &str, request: &Value) -> u64 {
 
 #[test]
 fn every_dialect_takes_and_counts_a_picture_in_a_tools_result() {
-    let server =
-        start(MODELS[0], Device::Host, "--chat-template coordinator/text/tests/data/templates/qwen3.6.jinja");
+    let server = start(MODELS[0], Device::Host, QWEN_TEMPLATE);
     assert!(server.get("/props").1.contains(r#""vision":true"#));
     for ((answer, count, with), (.., without)) in
         dialects(|part| json!([part])).into_iter().zip(dialects(|_| json!([])))
@@ -101,7 +132,7 @@ fn grpc_and_the_command_line_give_transformers_answer() {
 #[test]
 fn a_bad_picture_is_refused_with_its_cause_but_ends_no_conversation() {
     let server = start(MODELS[0], Device::Host, "");
-    let (whole, route) = (read("square.png"), "/v1/chat/completions");
+    let whole = read("square.png");
     let asking =
         |parts: Vec<Value>| json!({"messages": [{"role": "user", "content": parts}], "max_tokens": 1});
     for (url, cause) in [
@@ -116,16 +147,149 @@ fn a_bad_picture_is_refused_with_its_cause_but_ends_no_conversation() {
         (data_url(&[&whole[..], &vec![0; 32 << 20]].concat()), "larger than the limit of 33554432 bytes"),
     ] {
         let mut request = asking(vec![picture_part(&url)]);
-        let (code, body) = server.post(route, &request);
-        assert!(code == 400 && body.to_string().contains(cause), "{code} {body}");
-        request["messages"].as_array_mut().unwrap().push(json!({"role": "user", "content": "Go on."}));
+        assert_refuses(&server, CHAT, request.clone(), 400, cause);
+        request["messages"]
+            .as_array_mut()
+            .unwrap()
+            .extend([said("assistant", "Yes."), said("user", "Go on.")]);
         assert!(server.post("/apply-template", &request).1["prompt"].as_str().unwrap().contains(cause));
     }
+    // The length is told from the headers, before the damage could be found.
     for (count, cause) in [(257, "too many pictures"), (60, "prompt is too long")] {
-        let (code, body) = server.post(route, &asking(vec![picture_part(&data_url(&whole)); count]));
-        assert!(code == 400 && body.to_string().contains(cause), "{code} {body}");
+        assert_refuses(&server, CHAT, asking(vec![cut_square(); count]), 400, cause);
     }
     assert_eq!(encoded(&server), 0);
+}
+
+#[test]
+fn a_bad_picture_is_named_and_refused_anywhere_after_the_assistants_last_turn() {
+    let server = start(MODELS[0], Device::Host, QWEN_TEMPLATE);
+    let calls = ["a", "b"].map(|id| json!({"type": "tool_use", "id": id, "name": "shot", "input": {}}));
+    let results = |first: Value, second: Value| {
+        let result = |id, part| json!({"type": "tool_result", "tool_use_id": id, "content": [part]});
+        let content =
+            json!([result("a", first), result("b", second), {"type": "text", "text": "A reminder."}]);
+        json!([said("user", [cut_square()]), said("assistant", calls.clone()), said("user", content)])
+    };
+    let third = said("user", [square(), square(), cut_square(), square()]);
+    for (messages, cause) in [
+        (
+            results(cut_square(), square()),
+            "picture 1 of 2 in the latest turn, in the result of the call a, is damaged",
+        ),
+        (
+            results(square(), cut_square()),
+            "picture 2 of 2 in the latest turn, in the result of the call b, is damaged",
+        ),
+        (json!([third, said("assistant", "It shows")]), "picture 3 of 4 in the latest turn is damaged"),
+        (json!([third, said("system", "Be brief.")]), "picture 3 of 4 in the latest turn is damaged"),
+    ] {
+        assert_refuses(&server, "/v1/messages", json!({"messages": messages, "max_tokens": 1}), 400, cause);
+    }
+    assert!(prompt(&server, results(square(), square())).contains("[image omitted: it is damaged"));
+}
+
+#[test]
+fn the_oldest_of_too_many_pictures_are_left_out_in_blocks() {
+    let server = start(MODELS[0], Device::Host, "");
+    for (count, shown) in [(256, 256), (257, 193), (320, 256), (321, 193)] {
+        let prompt = prompt(
+            &server,
+            [said("user", vec![square(); count]), said("assistant", "Yes."), said("user", "Go on.")],
+        );
+        let (_, newest) = prompt.rsplit_once("among the oldest").unwrap_or(("", &prompt));
+        assert_eq!(
+            [&prompt, newest].map(|text| text.matches("<|image_pad|>").count()),
+            [shown; 2],
+            "{count}"
+        );
+    }
+}
+
+#[test]
+fn a_stored_conversation_holds_a_photo_from_each_of_many_turns() {
+    let server = start(MODELS[0], Device::Host, "--max-context 4096");
+    let (url, mut previous) = (data_url(&[read("square.png"), vec![0; 4 << 20]].concat()), Value::Null);
+    for turn in 1..=20 {
+        let input = [said("user", [json!({"type": "input_image", "image_url": url})])];
+        let request = json!({"input": input, "previous_response_id": previous, "max_output_tokens": 1});
+        let (code, mut body) = server.post("/v1/responses", &request);
+        assert!(
+            code == 200 && body["usage"]["input_tokens"].as_u64() > Some(turn * SQUARE_TOKENS),
+            "{turn}: {body}"
+        );
+        previous = body["id"].take();
+    }
+}
+
+#[test]
+fn text_does_not_wait_for_pictures_that_are_slow_to_decode() {
+    let server = start(MODELS[0], Device::Host, "");
+    // One dot on a screen of 7,000 by 7,000. The padding makes each file another, and the request a large one.
+    let gif = b"GIF89a\x58\x1b\x58\x1b\x80\0\0\0\0\0\xff\xff\xff,\0\0\0\0\x01\0\x01\0\0\x02\x02\x44\x01\0;";
+    let slow = (0..=255).map(|index| picture_part(&data_url(&[&gif[..], &[index; 40_000]].concat())));
+    let body = json!({"messages": [said("user", Vec::from_iter(slow))]}).to_string();
+    let mut socket = TcpStream::connect(server.url("").trim_start_matches("http://")).unwrap();
+    let head =
+        format!("POST /tokenize HTTP/1.1\r\nHost: localhost\r\nContent-Length: {}\r\n\r\n", body.len());
+    socket.write_all((head + &body).as_bytes()).unwrap();
+    for _ in 0..8 {
+        prompt(&server, [said("user", "word ".repeat(600_000))]);
+    }
+    socket.set_nonblocking(true).unwrap();
+    assert_eq!(socket.read(&mut [0]).map_err(|error| error.kind()), Err(ErrorKind::WouldBlock));
+}
+
+#[test]
+fn only_pictures_may_fill_the_larger_body() {
+    let server = start(MODELS[0], Device::Host, QWEN_TEMPLATE);
+    let with_tool = |mib: usize| {
+        let tool =
+            json!({"type": "function", "function": {"name": "f", "description": "a".repeat(mib << 20)}});
+        json!({"messages": [said("user", "Hi")], "tools": [tool]})
+    };
+    let text = "a".repeat(9 << 20);
+    assert_refuses(&server, "/apply-template", with_tool(9), 400, "too many bytes of text");
+    assert_refuses(&server, "/tokenize", json!({"content": text}), 400, "too many bytes of text");
+    assert_refuses(&server, "/v1/completions", json!({"prompt": text}), 400, "too many bytes of text");
+    assert_refuses(&server, CHAT, with_tool(47), 413, "reading it could take");
+    assert_refuses(&server, CHAT, with_tool(48), 413, "the pictures of earlier messages count too");
+}
+
+#[test]
+fn a_picture_is_seen_however_its_part_is_spelled() {
+    let server = start(MODELS[0], Device::Host, QWEN_TEMPLATE);
+    let (url, base64) = (data_url(&read("square.png")), BASE64_STANDARD.encode(read("square.png")));
+    let blocks = json!([{"type": "image", "source": {"data": base64}}, {"type": "text", "text": "Look."}]);
+    let expected = prompt(&server, [said("user", blocks.clone())]);
+    assert!(expected.contains("<|vision_end|>Look."));
+    let asking = |part: Value| said("user", json!([part, "Look."]));
+    for message in [
+        said("user", [json!({"type": "document", "source": {"type": "content", "content": blocks}})]),
+        json!({"role": "user", "content": "Look.", "images": [base64]}),
+        asking(json!({"image_url": {"url": url}})),
+        asking(picture_part(&base64)),
+        asking(json!({"type": "input_file", "file_data": base64})),
+    ] {
+        assert_eq!(prompt(&server, [message]), expected);
+    }
+    let count =
+        |input: Value| prompt_tokens(&server, "/v1/responses/input_tokens", &json!({"input": [input]}));
+    let part = json!({"type": "input_image", "image_url": url});
+    assert_eq!(count(part.clone()), count(said("user", [part])));
+
+    let svg = json!({"type": "input_file", "file_data": "data:image/svg+xml;base64,PHN2Zy8+"});
+    let prompt = prompt(&server, [said("user", [svg, json!({"image_url": "a.png"})])]);
+    assert!(prompt.contains("<svg/>") && prompt.contains(r#"{"image_url":"a.png"}"#), "{prompt}");
+    let tokens = |reasoning: Value| {
+        let answer = said("assistant", json!(["<think>", reasoning, "</think>Yes."]));
+        prompt_tokens(
+            &server,
+            "/tokenize",
+            &json!({"messages": [said("user", "Hi"), answer, said("user", "Hi")]}),
+        )
+    };
+    assert_eq!(tokens(square()), tokens("Hm.".into()));
 }
 
 #[test]
@@ -138,6 +302,7 @@ fn a_tower_that_does_not_suit_the_model_stops_the_start() {
         (data(MODELS[0]), &named, "pictures need the special tokens"),
         (data("qwen35moe"), &named, "must be the model's hidden size, 96"),
         (data("qwen3moe"), &named, "cannot read pictures"),
+        (data("qwen3moe"), "--vision", "cannot read pictures"),
         (seeing.to_path_buf(), &format!("--mmproj {}", seeing.display()), "is no vision projector"),
     ] {
         let mut process = Process::start(&format!("run Hello --device host {flags}"), &model, |_| ());

@@ -185,9 +185,9 @@ pub fn hold(bytes: usize) -> Result<(), Error> {
     Account::current().map_or(Ok(()), |account| account.hold(bytes))
 }
 
-/// Keeps the current request's further work out of the lane of small requests.
-pub fn expect_slow_work() {
-    Account::current().inspect(|account| account.expect_work(lanes::SMALL_BYTES + 1));
+/// Gives up the permit that a large request keeps, before a long wait. Its further work queues for one again.
+pub fn leave_lane() {
+    Account::current().inspect(|account| account.end_preparing());
 }
 
 /// Counts a schema before it is parsed. It is kept until the answer ends, and a batch has a copy for each prompt.

@@ -1,11 +1,13 @@
 //! Estimates from a body's bytes, before anything is parsed, how much memory its request can take to parse,
 //! render and tokenize. The size alone does not tell: the two bytes `1,` become a JSON value of 72.
 
+use crate::{data_url, limits};
+
 /// Copies of the text in the parsed request, the template's input and output, and the tokens.
 const BYTES_PER_BYTE: usize = 12;
 /// A picture is only parsed and decoded.
 const BYTES_PER_PICTURE_BYTE: usize = 3;
-/// A shorter run of base64's characters may be a word.
+/// A shorter run of base64's characters is not worth a look.
 const LEAST_BASE64_BYTES: usize = 4096;
 const BYTES_PER_JSON_VALUE: usize = 96;
 /// The first allocation of an object or an array.
@@ -18,11 +20,11 @@ const PROTOBUF_DEPTH: u32 = 4;
 /// Punctuation counts inside strings too, since schemas and tool arguments are JSON within a string.
 pub fn of_json(body: &[u8], takes_pictures: bool) -> usize {
     let is_base64 = |byte: &u8| byte.is_ascii_alphanumeric() || b"+/=-_\\".contains(byte);
-    let runs = if takes_pictures { body } else { &[] }.split(|byte| !is_base64(byte)).map(<[u8]>::len);
-    let picture_bytes: usize = runs.filter(|&bytes| bytes >= LEAST_BASE64_BYTES).sum();
-    (body.len() - picture_bytes) * BYTES_PER_BYTE
-        + picture_bytes * BYTES_PER_PICTURE_BYTE
-        + of_json_values(body)
+    let runs = if takes_pictures { body } else { &[] }.split(|byte| !is_base64(byte));
+    let pictures = runs.filter(|run| run.len() >= LEAST_BASE64_BYTES && data_url::starts_a_picture(run));
+    // More text than the limit is refused as soon as it is parsed.
+    let text_bytes = (body.len() - pictures.map(<[u8]>::len).sum::<usize>()).min(limits::BODY_BYTES);
+    text_bytes * BYTES_PER_BYTE + (body.len() - text_bytes) * BYTES_PER_PICTURE_BYTE + of_json_values(body)
 }
 
 /// What parsed JSON takes beyond its text.
@@ -36,7 +38,7 @@ pub fn of_json_values(json: &[u8]) -> usize {
 }
 
 pub fn of_grpc(body: &[u8], takes_pictures: bool) -> usize {
-    let message = body.get(crate::limits::GRPC_PREFIX_BYTES..).unwrap_or_default();
+    let message = body.get(limits::GRPC_PREFIX_BYTES..).unwrap_or_default();
     let (mut bytes, mut counted) = (0, 0);
     visit_delimited_fields(message, PROTOBUF_DEPTH, &mut |field| {
         let is_picture = takes_pictures && terrace_picture::has_signature(field);

@@ -11,7 +11,7 @@ mod lanes;
 mod memory;
 mod unread;
 
-pub use account::{Account, Budget, expect_slow_work, hold, hold_schema, off_the_runtime};
+pub use account::{Account, Budget, hold, hold_schema, leave_lane, off_the_runtime};
 pub use body::receive;
 pub use connections::Connection;
 pub use unread::{Unread, hold_echo};

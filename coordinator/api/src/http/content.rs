@@ -4,6 +4,7 @@
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::Value;
 
+use crate::data_url::starts_a_picture;
 use crate::v1::part::Kind;
 use crate::v1::{Document, Message, Part, Role};
 
@@ -16,11 +17,30 @@ pub fn append(message: &mut Message, content: Value) {
     match content {
         Value::Null => {}
         Value::Array(parts) => parts.into_iter().for_each(|part| append(message, part)),
+        // A document is text, so one with pictures becomes its title and then its blocks.
+        mut content if has_picture_blocks(&content) => {
+            let blocks = content["source"]["content"].take();
+            [content, blocks].into_iter().for_each(|each| append(message, each));
+        }
         content => match part(content) {
             Kind::Text(text) => append_text(message, &text),
             kind => message.parts.push(Part { kind: Some(kind) }),
         },
     }
+}
+
+/// Adds the `images` of Ollama's messages, which are in base64.
+pub fn append_pictures(message: &mut Message, pictures: Value) {
+    match pictures {
+        Value::Array(pictures) => pictures.into_iter().for_each(|picture| append_pictures(message, picture)),
+        Value::String(base64) => message.parts.push(Part { kind: Some(Kind::ImageUrl(base64)) }),
+        part => append(message, part),
+    }
+}
+
+fn has_picture_blocks(part: &Value) -> bool {
+    let blocks = part["source"]["content"].as_array().filter(|_| part["type"] == "document");
+    blocks.is_some_and(|blocks| blocks.iter().any(|block| block["type"] == "image"))
 }
 
 /// A string as it is, nothing for null, and any other value as JSON.
@@ -74,7 +94,10 @@ fn without_billing_header(text: &str) -> &str {
 }
 
 fn part(mut part: Value) -> Kind {
-    let Some(kind) = part["type"].as_str().map(String::from) else {
+    // A tool's JSON may have a field of this name too, but with a link in it.
+    let url = part["image_url"]["url"].as_str().or(part["image_url"].as_str());
+    let untyped = url.is_some_and(|url| url.starts_with("data:")).then_some("image_url");
+    let Some(kind) = part["type"].as_str().or(untyped).map(String::from) else {
         // A tool's result that is JSON itself, or a text part without its type.
         let is_bare_text =
             part.as_object().is_some_and(|fields| fields.len() == 1) && part["text"].is_string();
@@ -120,7 +143,7 @@ fn part(mut part: Value) -> Kind {
 }
 
 fn data_url(name: String, url: &str) -> Kind {
-    let (media_type, data) = url.trim_start_matches("data:").split_once(";base64,").unwrap_or_default();
+    let (media_type, data) = url.trim_start_matches("data:").split_once(";base64,").unwrap_or(("", url));
     file(name, media_type, data)
 }
 
@@ -133,13 +156,13 @@ fn inline_image(base64: &str) -> Kind {
     })
 }
 
-/// A file of text is a document, and any other but a picture is a placeholder.
+/// A file of text, such as SVG, is a document, and any other but a picture is a placeholder.
 fn file(name: String, media_type: &str, base64: &str) -> Kind {
-    if media_type.starts_with("image/") {
-        return inline_image(base64);
-    }
     let is_text = media_type.starts_with("text/")
         || ["json", "xml", "yaml"].iter().any(|end| media_type.ends_with(end));
+    if !is_text && (media_type.starts_with("image/") || starts_a_picture(base64.as_bytes())) {
+        return inline_image(base64);
+    }
     match is_text.then(|| BASE64_STANDARD.decode(base64)) {
         Some(Ok(bytes)) => {
             Kind::Document(Document { title: name, text: String::from_utf8_lossy(&bytes).into() })

@@ -20,6 +20,7 @@ pub fn turn(turn: &mut Fields) -> Result<Vec<Message>, Error> {
         return Err(turn.invalid("content", "is missing"));
     }
     let (is_assistant, mut results) = (own.role() == Role::Assistant, Vec::new());
+    content::append_pictures(&mut own, turn.any("images"));
     let blocks = match turn.any("content") {
         Value::Array(blocks) => blocks,
         content => vec![content],

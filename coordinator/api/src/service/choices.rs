@@ -8,6 +8,7 @@ use terrace_interface::Error as EngineError;
 use super::cancel::cancellable;
 use super::generation::Generation;
 use super::model::Model;
+use super::pictures::Album;
 use super::prepare::Prepared;
 use crate::error::Error;
 use crate::limits;
@@ -55,14 +56,17 @@ impl Choices {
         is_streamed: bool,
         log: RequestLog,
     ) -> Result<Self, Error> {
-        let (count, Batch { request, inputs, answers_each }) = (batch.choices(), batch);
+        let (count, Batch { request, mut inputs, answers_each }) = (batch.choices(), batch);
         limits::check("choices (prompts times n)", count, limits::CHOICES)?;
+        let mut albums = Vec::new();
+        for input in &mut inputs {
+            albums.push(Album::of_input(&model, input).await?);
+        }
         let prompts: Vec<_> = cancellable(&model, move |model, cancel| {
             let with_input = |input| GenerateRequest { input: Some(input), ..request.clone() };
-            inputs
-                .into_iter()
-                .map(|input| Prepared::new(model, with_input(input), cancel).map(Arc::new))
-                .collect()
+            let prepare =
+                |(input, album)| Prepared::new(model, with_input(input), &album, cancel).map(Arc::new);
+            inputs.into_iter().zip(albums).map(prepare).collect()
         })
         .await?;
         if count > 1 {

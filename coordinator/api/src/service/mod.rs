@@ -12,6 +12,7 @@ mod pictures;
 mod prepare;
 mod store;
 mod tools;
+mod vision;
 
 use std::sync::Arc;
 
@@ -23,13 +24,14 @@ pub(crate) use self::choices::{Batch, ChoicePart, Choices};
 pub use self::generation::Generation;
 pub(crate) use self::latency::Latencies;
 use self::model::Model;
-use self::pictures::Vision;
+use self::pictures::Album;
 use self::prepare::{Prepared, render};
 use self::store::Store;
+use self::vision::Vision;
 use crate::error::Error;
 use crate::limits;
 use crate::request_log::RequestLog;
-use crate::v1::{self, generate_request, tokenize_request};
+use crate::v1::{self, tokenize_request};
 
 /// What an operator sets on `terrace serve`.
 pub struct ServiceOptions {
@@ -63,7 +65,11 @@ impl Service {
 
     /// For an engine with a vision tower. `token` is `Text::picture_token`.
     pub fn with_vision(&self, sizing: crate::PictureSizing, token: u32) -> Self {
-        Self(Arc::new(Model { vision: Some(Arc::new(Vision::new(sizing, token))), ..Model::clone(&self.0) }))
+        Self(Arc::new(Model {
+            vision: Some(Arc::new(Vision::new(sizing, token))),
+            store: Arc::new(Store::new(limits::STORE_BYTES_WITH_PICTURES)),
+            ..Model::clone(&self.0)
+        }))
     }
 
     pub fn with_options(&self, options: ServiceOptions) -> Self {
@@ -88,13 +94,16 @@ impl Service {
 
     pub(crate) async fn generate_logged(
         &self,
-        request: v1::GenerateRequest,
+        mut request: v1::GenerateRequest,
         log: Option<RequestLog>,
     ) -> Result<Generation, Error> {
         self.check_serving()?;
-        request.input.iter().for_each(|input| self.announce(input));
+        let album = match &mut request.input {
+            Some(input) => Album::of_input(&self.0, input).await?,
+            None => Album::default(),
+        };
         let prepared =
-            cancellable(&self.0, move |model, cancel| Prepared::new(model, request, cancel)).await?;
+            cancellable(&self.0, move |model, cancel| Prepared::new(model, request, &album, cancel)).await?;
         choices::start(&self.0, &Arc::new(prepared), 0, log).await
     }
 
@@ -105,23 +114,26 @@ impl Service {
         log: RequestLog,
     ) -> Result<Choices, Error> {
         self.check_serving()?;
-        batch.inputs.iter().for_each(|input| self.announce(input));
         Choices::start(self.0.clone(), batch, is_streamed, log).await
     }
 
     pub async fn tokenize(&self, request: v1::TokenizeRequest) -> Result<v1::TokenizeResponse, Error> {
-        let input =
+        let mut input =
             request.input.ok_or_else(|| Error::Invalid("the request has no prompt or chat".into()))?;
-        if let tokenize_request::Input::Chat(chat) = &input {
-            pictures::announce(self.0.vision.as_deref(), chat);
-        }
+        let limit = limits::TOKENIZED_TOKENS;
+        let album = match &mut input {
+            tokenize_request::Input::Chat(chat) => Album::gather(&self.0, chat, limit).await?,
+            tokenize_request::Input::Prompt(prompt) => {
+                self.0.check_text_bytes(prompt.len()).map(|()| Album::default())?
+            }
+        };
         let ids = cancellable(&self.0, move |model, cancel| {
-            let (tokenizer, limit) = (model.text.tokenizer(), limits::TOKENIZED_TOKENS);
+            let tokenizer = model.text.tokenizer();
             Ok(match input {
                 tokenize_request::Input::Chat(chat) => {
-                    let (prompt, album, _) = render(model, chat, cancel)?;
-                    let mut encoded = prompt.encode(tokenizer, limit, cancel)?;
-                    album.expand(&mut encoded)?;
+                    let mut encoded =
+                        render(model, chat, &album, cancel)?.encode(tokenizer, limit, cancel)?;
+                    album.expand(model, &mut encoded)?;
                     encoded.tokens
                 }
                 tokenize_request::Input::Prompt(prompt) => {
@@ -148,9 +160,9 @@ impl Service {
         .await
     }
 
-    pub async fn apply_template(&self, chat: v1::Chat) -> Result<String, Error> {
-        pictures::announce(self.0.vision.as_deref(), &chat);
-        cancellable(&self.0, move |model, cancel| Ok(render(model, chat, cancel)?.0.text())).await
+    pub async fn apply_template(&self, mut chat: v1::Chat) -> Result<String, Error> {
+        let album = Album::gather(&self.0, &mut chat, limits::TOKENIZED_TOKENS).await?;
+        cancellable(&self.0, move |model, cancel| Ok(render(model, chat, &album, cancel)?.text())).await
     }
 
     pub fn stored_response(&self, id: &str) -> Result<v1::StoredResponse, Error> {
@@ -212,12 +224,6 @@ impl Service {
         let watch = self.0.engine.health();
         let health = *watch.borrow();
         if health.is_serving() && watch.has_changed().is_err() { Health::Failed } else { health }
-    }
-
-    fn announce(&self, input: &generate_request::Input) {
-        if let generate_request::Input::Chat(chat) = input {
-            pictures::announce(self.0.vision.as_deref(), chat);
-        }
     }
 
     fn check_serving(&self) -> Result<(), Error> {

@@ -6,9 +6,10 @@ use terrace_interface::Engine;
 use terrace_text::Text;
 
 use super::latency::Latencies;
-use super::pictures::Vision;
 use super::store::Store;
-use crate::v1;
+use super::vision::Vision;
+use crate::error::Error;
+use crate::{limits, v1};
 
 #[derive(Clone)]
 pub struct Model {
@@ -23,4 +24,11 @@ pub struct Model {
     pub parallel: usize,
     pub store: Arc<Store>,
     pub latencies: Latencies,
+}
+
+impl Model {
+    /// The larger bodies that a service with a vision tower takes are for pictures alone.
+    pub fn check_text_bytes(&self, bytes: usize) -> Result<(), Error> {
+        self.vision.as_ref().map_or(Ok(()), |_| limits::check("bytes of text", bytes, limits::BODY_BYTES))
+    }
 }

@@ -1,154 +1,196 @@
-//! The pictures in a conversation: checks them, and gives them their tokens in the prompt.
+//! The pictures in a conversation: which of them the model sees, and their tokens in the prompt.
+//!
+//! A picture is *new* if it comes after the assistant's last finished turn. A bad new picture is refused. An agent
+//! cannot take an older one out of its history, so there the model reads the cause, and the conversation goes on.
 
-use std::collections::HashMap;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::mem::replace;
+use std::sync::Arc;
 
-use base64::engine::{DecodePaddingMode, GeneralPurpose, GeneralPurposeConfig};
-use base64::{Engine, alphabet};
-use terrace_interface::{Picture, PictureHash};
-use terrace_picture::{PictureFile, Sizing};
+use prost::Message as _;
+use terrace_interface::Picture;
 use terrace_text::{CancellationToken, Encoded, Part};
 
+use super::cancel::cancellable;
+use super::model::Model;
+use super::store::Conversation;
+use super::vision::{Opened, Vision};
 use crate::error::Error;
+use crate::v1::generate_request::Input;
 use crate::v1::part::Kind;
-use crate::{budget, limits, v1};
+use crate::v1::{self, Role};
+use crate::{budget, limits};
 
-/// The verdicts on this many pictures are remembered.
-const MOST_VERDICTS: usize = 4096;
-const BASE64: GeneralPurpose = GeneralPurpose::new(
-    &alphabet::STANDARD,
-    GeneralPurposeConfig::new().with_decode_padding_mode(DecodePaddingMode::Indifferent),
-);
+/// Past the limit, the oldest pictures are left out this many at a time. So the prompt's start changes seldom, and
+/// stays in the prefix cache.
+const OMITTED_AT_ONCE: usize = 64;
+/// Qwen's templates drop what comes before this in an answer, so a picture there would have no place in the prompt.
+const END_OF_REASONING: &str = "</think>";
 
-/// What a service with a vision tower knows about pictures.
-pub struct Vision {
-    sizing: Sizing,
-    /// Stands for a picture in a prompt.
-    token: u32,
-    /// Finding damage takes a whole decoding, and a conversation brings all its pictures with every request.
-    verdicts: Mutex<HashMap<PictureHash, Result<(), terrace_picture::Error>>>,
-    /// Held while a picture is decoded, which bounds the memory that this takes.
-    decoding: Mutex<()>,
+/// What a chat's prompt needs beside the chat: the stored conversation that it continues, and the pictures of both.
+#[derive(Default)]
+pub struct Album {
+    pub earlier: Conversation,
+    /// One for each picture's part, in order. The parts stay in their messages, empty.
+    pictures: Vec<Opened>,
+    /// How many of them are the stored conversation's.
+    stored: usize,
+    /// For each new picture, which are the last: the call whose result has it, or nothing.
+    new_calls: Vec<String>,
 }
 
-impl Vision {
-    pub fn new(sizing: Sizing, token: u32) -> Self {
-        Self { sizing, token, verdicts: Mutex::default(), decoding: Mutex::default() }
+impl Album {
+    pub async fn of_input(model: &Arc<Model>, input: &mut Input) -> Result<Self, Error> {
+        let Input::Chat(chat) = input else { return Ok(Self::default()) };
+        Self::gather(model, chat, model.engine.limits().context_tokens).await
     }
 
-    /// The error completes "the picture ...".
-    fn open(&self, kind: Kind) -> Result<PictureFile, String> {
-        let bytes = match kind {
-            Kind::Image(bytes) => bytes,
-            Kind::ImageUrl(url) => data_of(&url)?,
-            _ => unreachable!("{kind:?} is no picture"),
+    /// Takes the pictures out of `chat`, and checks them. None is decoded if their tokens alone reach `limit_tokens`.
+    pub async fn gather(model: &Arc<Model>, chat: &mut v1::Chat, limit_tokens: usize) -> Result<Self, Error> {
+        let earlier = match chat.previous_response_id.as_str() {
+            "" => Conversation::default(),
+            id => model.store.get(id).map_err(|_| Error::PreviousNotStored(id.into()))?,
         };
-        let file = PictureFile::open(bytes.into(), self.sizing).map_err(|error| error.to_string())?;
-        let verdicts = || self.verdicts.lock().unwrap_or_else(PoisonError::into_inner);
-        let known = verdicts().get(&file.hash).cloned();
-        let verdict = known.unwrap_or_else(|| {
-            let _turn = self.decoding.lock().unwrap_or_else(PoisonError::into_inner);
-            let (verdict, mut verdicts) = (file.check(), verdicts());
-            if verdicts.len() == MOST_VERDICTS {
-                verdicts.clear();
-            }
-            verdicts.entry(file.hash).or_insert(verdict).clone()
-        });
-        verdict.map(|()| file).map_err(|error| error.to_string())
-    }
-}
-
-fn data_of(url: &str) -> Result<Vec<u8>, String> {
-    let is_inline = |(head, _): &(&str, &str)| {
-        let head = head.trim().to_ascii_lowercase();
-        head.starts_with("data:") && head.ends_with("base64")
-    };
-    let (_, text) = url.split_once(',').filter(is_inline).ok_or(
-        "is not in the request: the service fetches no URL and reads no file, so send it in base64, as a data: URL",
-    )?;
-    // Tools wrap base64 in lines, or use the alphabet for URLs.
-    let plain = || text.replace(char::is_whitespace, "").replace('-', "+").replace('_', "/");
-    BASE64
-        .decode(text)
-        .or_else(|_| BASE64.decode(plain()))
-        .map_err(|error| format!("is not valid base64: {error}"))
-}
-
-fn is_picture(part: &v1::Part) -> bool {
-    matches!(part.kind, Some(Kind::Image(_) | Kind::ImageUrl(_)))
-}
-
-/// A small file can take long to decode, so a chat that may have pictures does not queue with the small requests.
-pub fn announce(vision: Option<&Vision>, chat: &v1::Chat) {
-    if vision.is_some() && chat.messages.iter().flat_map(|message| &message.parts).any(is_picture) {
-        budget::expect_slow_work();
-    }
-}
-
-/// For a model that cannot see.
-pub fn replace_by_placeholders(messages: &mut [v1::Message]) {
-    let parts = messages.iter_mut().flat_map(|message| &mut message.parts);
-    parts.filter(|part| is_picture(part)).for_each(|part| part.kind = Some(Kind::Unreadable("image".into())));
-}
-
-/// The bytes of these messages that are no pictures.
-pub fn text_bytes(messages: &[v1::Message]) -> usize {
-    use prost::Message;
-    let pictures = messages.iter().flat_map(|message| &message.parts).filter(|part| is_picture(part));
-    messages.iter().map(Message::encoded_len).sum::<usize>()
-        - pictures.map(Message::encoded_len).sum::<usize>()
-}
-
-/// One conversation's pictures, in order.
-pub struct Album<'a> {
-    vision: Option<&'a Vision>,
-    cancel: &'a CancellationToken,
-    files: Vec<PictureFile>,
-}
-
-impl<'a> Album<'a> {
-    pub fn new(
-        vision: Option<&'a Vision>,
-        messages: &[v1::Message],
-        cancel: &'a CancellationToken,
-    ) -> Result<Self, Error> {
-        let count =
-            messages.iter().flat_map(|message| &message.parts).filter(|part| is_picture(part)).count();
-        limits::check("pictures", vision.map_or(0, |_| count), limits::PICTURES)?;
-        Ok(Self { vision, cancel, files: Vec::new() })
-    }
-
-    /// A bad picture is refused in the last message only. An agent cannot take one out of its history, so there the
-    /// model is told the cause, and the conversation goes on.
-    pub fn add(&mut self, kind: Kind, is_in_last_message: bool) -> Result<Part, Error> {
-        let vision = self.vision.filter(|_| !self.cancel.is_cancelled());
-        match vision.map(|vision| vision.open(kind)) {
-            Some(Ok(file)) => self.files.push(file),
-            Some(Err(cause)) if is_in_last_message => {
-                return Err(Error::Invalid(format!("a picture in the last message {cause}")));
-            }
-            Some(Err(cause)) => return Ok(Part::Text(format!("[image omitted: it {cause}]"))),
-            None => return Ok(Part::Unreadable("image".into())),
+        // A small body can continue a large conversation, whose text is copied for the template and again as the prompt.
+        budget::hold(2 * earlier.text_bytes())?;
+        let Some(vision) = &model.vision else { return Ok(Self { earlier, ..Self::default() }) };
+        let (mut whole, shared, mut album) =
+            (std::mem::take(chat), vision.clone(), Self { earlier, ..Self::default() });
+        (*chat, album) = cancellable(model, move |model, cancel| {
+            album.open(model, &shared, &mut whole, cancel)?;
+            Ok((whole, album))
+        })
+        .await?;
+        (album.first_new()..album.pictures.len()).try_for_each(|index| album.refuse_if_bad(index))?;
+        let tokens = album.pictures.iter().flatten().map(|file| file.grid.tokens()).sum();
+        if tokens >= limit_tokens {
+            return Err(Error::Overflow { tokens, context_tokens: limit_tokens, is_exact: false });
         }
-        Ok(Part::Picture)
+        // The new ones come first, for a quick refusal.
+        for index in (album.first_new()..album.pictures.len()).chain(album.stored..album.first_new()) {
+            if let Ok(file) = album.pictures[index].clone() {
+                album.pictures[index] = vision.check(file).await?;
+                album.refuse_if_bad(index)?;
+            }
+        }
+        Ok(album)
+    }
+
+    /// Reads headers only, and none of a picture that is left out.
+    fn open(
+        &mut self,
+        model: &Model,
+        vision: &Vision,
+        chat: &mut v1::Chat,
+        cancel: &CancellationToken,
+    ) -> Result<(), Error> {
+        let (first_new_message, mut own) = (first_new_message(&chat.messages), Vec::new());
+        for (index, message) in chat.messages.iter_mut().enumerate() {
+            hide_pictures_in_reasoning(message);
+            for kind in message.parts.iter_mut().filter_map(picture_mut) {
+                own.push(replace(kind, Kind::Image(Vec::new())));
+                if index >= first_new_message {
+                    self.new_calls.push(format!("{:.100}", message.tool_call_id));
+                }
+            }
+        }
+        limits::check("pictures after the assistant's last turn", self.new_calls.len(), limits::PICTURES)?;
+        model.check_text_bytes(chat.encoded_len())?;
+        if !own.is_empty() {
+            // The parsed chat will wait outside its lane, which has accounted for it so far.
+            budget::hold(
+                chat.messages.iter().map(|message| size_of_val(message) + size_of_val(&*message.parts)).sum(),
+            )?;
+        }
+        self.pictures = self.earlier.pictures();
+        self.stored = self.pictures.len();
+        let count = self.stored + own.len();
+        let excess = count.saturating_sub(limits::PICTURES);
+        let omitted = excess.next_multiple_of(OMITTED_AT_ONCE).min(count - self.new_calls.len());
+        let too_old = || Err(format!("is among the oldest of more than {} pictures", limits::PICTURES));
+        self.pictures.iter_mut().take(omitted).for_each(|picture| *picture = too_old());
+        for kind in own {
+            if cancel.is_cancelled() {
+                return Err(terrace_text::Error::Cancelled.into());
+            }
+            self.pictures.push(if self.pictures.len() < omitted { too_old() } else { vision.open(kind) });
+        }
+        Ok(())
+    }
+
+    fn first_new(&self) -> usize {
+        self.pictures.len() - self.new_calls.len()
+    }
+
+    fn refuse_if_bad(&self, index: usize) -> Result<(), Error> {
+        let (Err(cause), Some(new)) = (&self.pictures[index], index.checked_sub(self.first_new())) else {
+            return Ok(());
+        };
+        let place = match self.new_calls[new].as_str() {
+            "" => String::new(),
+            call => format!(", in the result of the call {call},"),
+        };
+        Err(Error::Invalid(format!(
+            "picture {} of {} in the latest turn{place} {cause}",
+            new + 1,
+            self.new_calls.len()
+        )))
+    }
+
+    /// The chat's own pictures, for the store.
+    pub fn own(&self) -> Vec<Opened> {
+        self.pictures[self.stored..].into()
+    }
+
+    /// What the template gets for each picture. It has none for a model that cannot see.
+    pub fn parts(&self) -> impl Iterator<Item = Part> {
+        self.pictures.iter().map(|picture| match picture {
+            Ok(_) => Part::Picture,
+            Err(cause) => Part::Text(format!("[image omitted: it {cause}]")),
+        })
     }
 
     /// Repeats each picture's one token in the prompt for all that it has.
-    pub fn expand(self, prompt: &mut Encoded) -> Result<Vec<Picture>, Error> {
-        let Some(vision) = self.vision.filter(|_| !self.files.is_empty()) else { return Ok(Vec::new()) };
+    pub fn expand(&self, model: &Model, prompt: &mut Encoded) -> Result<Vec<Picture>, Error> {
+        let files = Vec::from_iter(self.pictures.iter().flatten());
+        let Some(vision) = model.vision.as_ref().filter(|_| !files.is_empty()) else { return Ok(Vec::new()) };
         let places = Vec::from_iter((0..prompt.tokens.len()).filter(|&at| prompt.tokens[at] == vision.token));
-        if places.len() != self.files.len() {
-            let (shown, all) = (places.len(), self.files.len());
+        if places.len() != files.len() {
+            let (shown, all) = (places.len(), files.len());
             return Err(terrace_text::Error::Template(format!("it shows {shown} pictures, not {all}")).into());
         }
         let (mut pictures, mut added) = (Vec::new(), 0);
-        for (place, file) in places.into_iter().zip(self.files) {
+        for (place, file) in places.into_iter().zip(files) {
             let (start, more) = (place + added, file.grid.tokens() - 1);
             prompt.tokens.splice(start..start, std::iter::repeat_n(vision.token, more));
             prompt.turn_boundaries.iter_mut().filter(|at| **at > start).for_each(|at| *at += more);
-            pictures.push(Picture { start, grid: file.grid, hash: file.hash, source: Arc::new(file) });
+            pictures.push(Picture { start, grid: file.grid, hash: file.hash, source: file.clone() });
             added += more;
         }
         Ok(pictures)
+    }
+}
+
+fn picture_mut(part: &mut v1::Part) -> Option<&mut Kind> {
+    part.kind.as_mut().filter(|kind| matches!(kind, Kind::Image(_) | Kind::ImageUrl(_)))
+}
+
+pub fn replace_by_placeholders(parts: &mut [v1::Part]) {
+    parts.iter_mut().filter_map(picture_mut).for_each(|kind| *kind = Kind::Unreadable("image".into()));
+}
+
+/// A last message of the assistant without calls is a prefill: the start of its answer, and no finished turn.
+fn first_new_message(messages: &[v1::Message]) -> usize {
+    let may_be_prefill = messages.last().is_some_and(|last| last.tool_calls.is_empty());
+    let finished = &messages[..messages.len() - usize::from(may_be_prefill)];
+    finished.iter().rposition(|message| message.role() == Role::Assistant).map_or(0, |index| index + 1)
+}
+
+fn hide_pictures_in_reasoning(message: &mut v1::Message) {
+    let ends_reasoning =
+        |part: &v1::Part| matches!(&part.kind, Some(Kind::Text(text)) if text.contains(END_OF_REASONING));
+    if message.role() == Role::Assistant
+        && let Some(end) = message.parts.iter().position(ends_reasoning)
+    {
+        replace_by_placeholders(&mut message.parts[..end]);
     }
 }

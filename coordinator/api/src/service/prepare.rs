@@ -8,7 +8,7 @@ use terrace_text::{CancellationToken, Prompt, Specials, Structure};
 
 use super::model::Model;
 use super::pictures::{self, Album};
-use super::store::{Conversation, PendingTurn};
+use super::store::PendingTurn;
 use super::tools::Toolbox;
 use super::{chat, json};
 use crate::error::Error;
@@ -41,6 +41,7 @@ impl Prepared {
     pub fn new(
         model: &Model,
         request: v1::GenerateRequest,
+        album: &Album,
         cancel: &CancellationToken,
     ) -> Result<Self, Error> {
         limits::check("stop strings", request.stop.len(), limits::STOP_STRINGS)?;
@@ -63,13 +64,14 @@ impl Prepared {
         {
             Input::Chat(chat) => {
                 given_sampling = given_sampling.or(&model.chat_sampling);
-                prepared.read_chat(model, chat, request.store_as, cancel)?;
+                prepared.read_chat(model, chat, album, request.store_as, cancel)?;
             }
             _ if !request.store_as.is_empty() => {
                 return Err(Error::Invalid("only a chat can be stored".into()));
             }
             Input::Tokens(tokens) => prepared.prompt = tokens.ids,
             Input::Prompt(prompt) => {
+                model.check_text_bytes(prompt.len())?;
                 let tokens = tokenizer.encode(&prompt, Specials::Tokens, bounds.context_tokens, cancel)?;
                 prepared.prompt = tokenizer.start_token().into_iter().chain(tokens).collect();
             }
@@ -90,6 +92,7 @@ impl Prepared {
         &mut self,
         model: &Model,
         mut chat: v1::Chat,
+        album: &Album,
         store_as: String,
         cancel: &CancellationToken,
     ) -> Result<(), Error> {
@@ -98,19 +101,22 @@ impl Prepared {
         self.toolbox = Arc::new(Toolbox::new(&chat.tools));
         if model.vision.is_none() {
             // They would only fill the store.
-            pictures::replace_by_placeholders(&mut chat.messages);
+            chat.messages
+                .iter_mut()
+                .for_each(|message| pictures::replace_by_placeholders(&mut message.parts));
         }
         let messages = (!store_as.is_empty()).then(|| chat.messages.clone());
-        let (prompt, album, earlier) = render(model, chat, cancel)?;
+        let prompt = render(model, chat, album, cancel)?;
         self.turn = messages.map(|messages| PendingTurn {
             id: store_as,
             created_at: unix_seconds(),
-            earlier,
+            earlier: album.earlier.clone(),
             messages,
+            pictures: album.own(),
         });
         let mut encoded =
             prompt.encode(model.text.tokenizer(), model.engine.limits().context_tokens, cancel)?;
-        self.pictures = album.expand(&mut encoded)?;
+        self.pictures = album.expand(model, &mut encoded)?;
         (self.prompt, self.turn_boundaries) = (encoded.tokens, encoded.turn_boundaries);
         self.structure = prompt.structure;
         Ok(())
@@ -148,20 +154,14 @@ impl Prepared {
     }
 }
 
-/// A chat's prompt, its pictures, and the stored conversation that it continues.
-pub fn render<'a>(
-    model: &'a Model,
+pub fn render(
+    model: &Model,
     chat: v1::Chat,
-    cancel: &'a CancellationToken,
-) -> Result<(Prompt, Album<'a>, Conversation), Error> {
-    let earlier = match chat.previous_response_id.as_str() {
-        "" => Conversation::default(),
-        id => model.store.get(id).map_err(|_| Error::PreviousNotStored(id.into()))?,
-    };
-    // A small body can continue a large conversation, which is copied for the template and again as the prompt.
-    crate::budget::hold(2 * earlier.bytes())?;
-    let (chat, album) = chat::conversation(chat, &earlier, model.vision.as_deref(), cancel)?;
-    Ok((model.text.chat()?.render(&chat, SystemTime::now(), cancel)?, album, earlier))
+    album: &Album,
+    cancel: &CancellationToken,
+) -> Result<Prompt, Error> {
+    let chat = chat::conversation(chat, album)?;
+    Ok(model.text.chat()?.render(&chat, SystemTime::now(), cancel)?)
 }
 
 /// Absent fields are neutral: they leave the model's distribution as it is.

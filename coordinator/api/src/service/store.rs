@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use prost::Message as _;
 
+use super::vision::Opened;
 use crate::error::Error;
 use crate::v1::{self, StoredResponse};
 
@@ -15,7 +16,11 @@ const TURN_OVERHEAD_BYTES: usize = 1024;
 /// One request's own messages, and its answer.
 pub struct Turn {
     messages: Vec<v1::Message>,
+    /// Those of the messages, whose parts for them are empty. Requests share the files, and copy none.
+    pictures: Vec<Opened>,
     response: StoredResponse,
+    /// All but the pictures' files.
+    text_bytes: usize,
     bytes: usize,
     /// The store's count, which has this turn's bytes for as long as any conversation holds the turn.
     store_bytes: Arc<AtomicUsize>,
@@ -32,8 +37,12 @@ impl Drop for Turn {
 pub struct Conversation(Vec<Arc<Turn>>);
 
 impl Conversation {
-    pub fn bytes(&self) -> usize {
-        self.0.iter().map(|turn| turn.bytes).sum()
+    pub fn text_bytes(&self) -> usize {
+        self.0.iter().map(|turn| turn.text_bytes).sum()
+    }
+
+    pub fn pictures(&self) -> Vec<Opened> {
+        self.0.iter().flat_map(|turn| &turn.pictures).cloned().collect()
     }
 
     pub fn messages(&self) -> Vec<v1::Message> {
@@ -59,6 +68,7 @@ pub struct PendingTurn {
     pub created_at: u64,
     pub earlier: Conversation,
     pub messages: Vec<v1::Message>,
+    pub pictures: Vec<Opened>,
 }
 
 pub struct Store {
@@ -109,17 +119,27 @@ impl Store {
 
     /// Stores a finished turn, and drops the least recently used conversations until the store is within its limit.
     pub fn put(&self, turn: PendingTurn, items: Vec<v1::Item>, finish: v1::Finish) {
-        let PendingTurn { id, created_at, earlier: Conversation(mut turns), messages } = turn;
+        let PendingTurn { id, created_at, earlier: Conversation(mut turns), messages, pictures } = turn;
         let response = StoredResponse { created_at, items, finish: Some(finish) };
-        let bytes = TURN_OVERHEAD_BYTES
+        let text_bytes = TURN_OVERHEAD_BYTES
             + 2 * id.len()
             + size_of_val(turns.as_slice())
             + messages.iter().map(message_bytes).sum::<usize>()
             + size_of_val(response.items.as_slice())
+            + size_of_val(pictures.as_slice())
+            + pictures.iter().filter_map(|picture| picture.as_ref().err()).map(String::len).sum::<usize>()
             + response.encoded_len();
+        let bytes = text_bytes + pictures.iter().flatten().map(|file| file.file_bytes()).sum::<usize>();
         self.bytes.fetch_add(bytes, Ordering::Relaxed);
         turns.reserve_exact(1);
-        turns.push(Arc::new(Turn { messages, response, bytes, store_bytes: self.bytes.clone() }));
+        turns.push(Arc::new(Turn {
+            messages,
+            pictures,
+            response,
+            text_bytes,
+            bytes,
+            store_bytes: self.bytes.clone(),
+        }));
         let mut entries = self.entries();
         entries.insert(&id, Conversation(turns));
         while self.bytes.load(Ordering::Relaxed) > self.limit_bytes
@@ -151,7 +171,7 @@ mod tests {
         let earlier = previous.map(|id| store.get(id).unwrap()).unwrap_or_default();
         let messages = vec![v1::Message::new(v1::Role::User, "a".repeat(MESSAGE_BYTES))];
         store.put(
-            PendingTurn { id: id.into(), created_at: 0, earlier, messages },
+            PendingTurn { id: id.into(), created_at: 0, earlier, messages, pictures: Vec::new() },
             Vec::new(),
             Default::default(),
         );

@@ -4,7 +4,7 @@ use serde_json::Value;
 
 use super::item;
 use crate::error::Error;
-use crate::http::content::{plain_text, readable_json};
+use crate::http::content::{self, plain_text, readable_json};
 use crate::http::fields::Fields;
 use crate::http::{history, options, tools};
 use crate::limits;
@@ -43,6 +43,11 @@ fn read_item(item: &mut Fields, chat: &mut Chat, references: &mut References) ->
                     chat.messages.push(message);
                 }
             }
+        }
+        "input_image" => {
+            let mut message = Message::new(Role::User, "");
+            content::append(&mut message, item.rest());
+            chat.messages.push(message);
         }
         "reasoning" => add_to_answer(chat, Content::Reasoning(reasoning(item))),
         "item_reference" => add_to_answer(chat, references.resolve(item.peek("id"))?),
