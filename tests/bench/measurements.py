@@ -25,7 +25,7 @@ from time_server import complete, prompt_to, time_run, walk
 Figures = dict[str, Any]
 
 PROMPT_TOKENS, ANSWER_TOKENS, SHORT_PROMPT_TOKENS = 2048, 256, 32
-TURN_TOKENS, PAGE_TOKENS = (32, 128, 192, 300, 1024), 128
+TURN_TOKENS, TURN_ANSWER_TOKENS = (32, 128, 192, 300, 1024), 20
 CLIENTS, PENALTY_PROMPT_TOKENS = 4, 30_000
 MOST_RUNS, TOKENS_BETWEEN_RUNS = 4, 2500
 STRING_SCHEMA = {"type": "json_schema", "json_schema": {"name": "text", "schema": {"type": "string"}}}
@@ -116,15 +116,14 @@ def context(trial: Trial) -> Figures:
 def turns(trial: Trial) -> Figures:
     """The first token after 32 to 1,024 new tokens, in a cached conversation of 2,048 and more."""
     words, figures = trial.chain[trial.start(4) :], {}
-    length = PROMPT_TOKENS - 2
+    length = PROMPT_TOKENS
+    walk(trial.server.url, words[:length], TURN_ANSWER_TOKENS)
     for tokens in TURN_TOKENS:
-        # Terrace caches whole pages. After an answer that fills one, both engines have as many tokens to compute.
-        length += 2 + -(length + 2) % PAGE_TOKENS
-        walk(trial.server.url, words[: length - 1], 2)
-        # As while a tool runs. Terrace saves a recurrent state meanwhile.
+        # As while a tool runs.
         time.sleep(0.15)
-        length += tokens
-        figures[f"turn_{tokens}_ms"] = 1e3 * walk(trial.server.url, words[:length], 1)[0]
+        # The answer's last token has not run, so it counts as new.
+        length += TURN_ANSWER_TOKENS - 1 + tokens
+        figures[f"turn_{tokens}_ms"] = 1e3 * walk(trial.server.url, words[:length], TURN_ANSWER_TOKENS)[0]
     return figures
 
 

@@ -27,7 +27,7 @@ pub fn check_caches(model: &Path, device: Device, flags: &str) {
     assert!(server.stop().log().contains("no parking"));
 
     let server = start("");
-    let check = |cache: &str, cached_tokens: u64| {
+    let check = |cache: &str, cached_pages: u64| {
         let before = server.status().requests.cached_tokens;
         for (stream, expected) in
             requests.each_ref().map(|request| server.stream(request)).into_iter().zip(&alone)
@@ -35,14 +35,25 @@ pub fn check_caches(model: &Path, device: Device, flags: &str) {
             let label = format!("{flags}, {cache}");
             assert_same_bits(&stream.collect::<Answer>().tokens, &expected.tokens, label);
         }
-        assert_eq!(server.status().requests.cached_tokens - before, 4 * cached_tokens, "{flags}, {cache}");
+        // Tails add less than a page in all.
+        let pages = (server.status().requests.cached_tokens - before) / 128;
+        assert_eq!(pages, 4 * cached_pages, "{flags}, {cache}");
     };
     check("cold", 0);
-    check("warm", 256);
+    check("warm", 2);
     server.complete(&Completion::new(models::prompt(1000, 5), 1));
-    check("evicted", 256);
+    check("evicted", 2);
     assert!(server.admin("restart-worker primary").wait().success());
-    check("restarted", 256);
+    check("restarted", 2);
+
+    let prompt = models::prompt(300, 6);
+    let answer = server.complete(&Completion::new(&prompt, 12)).ids();
+    let next = Completion::new([prompt, answer, models::prompt(9, 7)].concat(), 12).sampled(0.8, 7);
+    let (_, body) = server.post("/v1/completions", &next.0);
+    assert_eq!(body["usage"]["prompt_tokens_details"]["cached_tokens"], 311, "{flags}");
+    // An echo takes nothing from a cache.
+    let cold = server.complete(&next.echoed());
+    assert_same_bits(&Answer::parse(&body).tokens, &cold.tokens[320..], format!("{flags}, from a tail"));
     server.stop();
 }
 
@@ -52,10 +63,10 @@ fn an_answer_is_the_same_alone_among_others_and_from_a_cold_warm_or_parked_cache
     }
 }
 
-fn recovery_from_a_killed_primary_replays_only_the_tail(device: Device) {
+fn recovery_from_a_killed_primary_replays_only_the_last_tokens(device: Device) {
     const PROMPT_TOKENS: usize = 1000;
     const ANSWER_TOKENS: usize = 200;
-    const TAIL_TOKENS: usize = 384;
+    const MOST_REPLAYED_TOKENS: usize = 384;
     for (architecture, flags) in deployments(device).into_iter().take(2) {
         let model = models::synthetic(Synthetic::new(architecture));
         let server = Server::start(&model, device, &format!("--spec 1 --max-context 2048 {flags}"));
@@ -66,7 +77,7 @@ fn recovery_from_a_killed_primary_replays_only_the_tail(device: Device) {
         server.complete(&Completion::new([1], 1));
         let pairs_a_token = routed_pairs();
         // The kill may come after the answer's end, or on a busy machine before the prompt is parked.
-        let replays_the_tail = |seed| {
+        let replays_little = |seed| {
             let request = Completion::new(models::prompt(PROMPT_TOKENS, seed), ANSWER_TOKENS);
             let before = routed_pairs();
             let mut stream = server.stream(&request);
@@ -78,14 +89,14 @@ fn recovery_from_a_killed_primary_replays_only_the_tail(device: Device) {
             // An echo takes nothing from a cache.
             let cold = server.complete(&request.echoed());
             assert_same_bits(&answer.tokens, &cold.tokens[PROMPT_TOKENS - 1..], format!("{architecture:?}"));
-            (1..TAIL_TOKENS).contains(&replayed)
+            (1..MOST_REPLAYED_TOKENS).contains(&replayed)
         };
-        assert!((1..=5).any(replays_the_tail), "{architecture:?}");
+        assert!((1..=5).any(replays_little), "{architecture:?}");
         server.stop();
     }
 }
 
 crate::on_each_device!(
     an_answer_is_the_same_alone_among_others_and_from_a_cold_warm_or_parked_cache,
-    recovery_from_a_killed_primary_replays_only_the_tail,
+    recovery_from_a_killed_primary_replays_only_the_last_tokens,
 );

@@ -215,7 +215,7 @@ fn a_warm_prefix_cache(device: Device) {
     // The second page of this turn was written partly by prefill and partly by decode.
     let second = Completion::new([prompt, first.ids(), models::prompt(9, 2)].concat(), 10).sampled(0.8, 2);
     let (_, body) = server.post("/v1/completions", &second.0);
-    assert_eq!(body["usage"]["prompt_tokens_details"]["cached_tokens"], 256);
+    assert_eq!(body["usage"]["prompt_tokens_details"]["cached_tokens"], 259);
     let cold = Workload::new(&model, device, vec![second]);
     assert_same_bits(&Answer::parse(&body).tokens, &cold.answers[0].tokens, "a warm cache");
 }

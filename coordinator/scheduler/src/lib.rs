@@ -23,6 +23,7 @@ mod sequence;
 mod settings;
 mod snapshots;
 mod states;
+mod tails;
 #[cfg(test)]
 mod tests;
 

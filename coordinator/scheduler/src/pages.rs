@@ -1,4 +1,4 @@
-//! A pool of KV pages with a prefix cache over the full ones. The stages have one, and so has the parking memory.
+//! A pool of KV pages with a prefix cache over them. The stages have one, and so has the parking memory.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet, VecDeque};
 
@@ -29,7 +29,7 @@ impl<Id> BlockTable<Id> {
 pub(crate) struct Prefix(pub u64);
 
 /// A page's keys and values are fixed by the prefix before it and its own content.
-type Key = (Prefix, PageContent);
+pub(crate) type Key = (Prefix, PageContent);
 
 #[derive(Clone, Default)]
 struct Page {
@@ -129,7 +129,7 @@ impl<Id: Copy + Default + Ord + From<u32> + Into<usize>> PagePool<Id> {
     /// The leading pages of `segments` that the prefix cache has. The table holds no reference to them.
     pub fn cached(&self, segments: Segments<'_>) -> BlockTable<Id> {
         let found = segments.pages(0).scan(Prefix::default(), |before, (_, content)| {
-            self.cache.get(&(*before, content)).copied().inspect(|&(_, prefix)| *before = prefix)
+            self.get(&(*before, content)).inspect(|&(_, prefix)| *before = prefix)
         });
         let (pages, prefixes) = found.unzip();
         BlockTable { pages, prefixes }
@@ -176,26 +176,46 @@ impl<Id: Copy + Default + Ord + From<u32> + Into<usize>> PagePool<Id> {
     pub fn publish(&mut self, table: &mut BlockTable<Id>, committed: Segments<'_>) {
         for (number, content) in committed.pages(table.prefixes.len()) {
             let (page, key) = (table.pages[number], (table.prefix(), content));
-            let prefix = match self.cache.get(&key) {
+            let prefix = match self.get(&key) {
                 // The cache has this page or a copy in use, and a further copy stays private.
-                Some(&(copy, prefix)) if self.pages[copy.into()].references > 0 => {
-                    table.prefixes.push(prefix);
-                    continue;
-                }
+                Some((copy, prefix)) if self.pages[copy.into()].references > 0 => prefix,
                 // An idle copy could be evicted, which would cut off the pages after it, so this one replaces it.
-                Some(&(copy, prefix)) => {
+                Some((copy, prefix)) => {
                     self.evict(copy);
-                    prefix
+                    self.insert_as(key, page, prefix)
                 }
-                None => {
-                    self.clock += 1;
-                    Prefix(self.clock)
-                }
+                None => self.insert(key, page),
             };
-            self.pages[page.into()].key = Some(Box::new(key.clone()));
-            self.cache.insert(key, (page, prefix));
             table.prefixes.push(prefix);
         }
+    }
+
+    /// The cached page with this key, and the prefix that ends with it.
+    pub fn get(&self, key: &Key) -> Option<(Id, Prefix)> {
+        self.cache.get(key).copied()
+    }
+
+    /// Adds a page that is in use to the prefix cache, which must lack the key. Returns the prefix that ends with it.
+    pub fn insert(&mut self, key: Key, page: Id) -> Prefix {
+        self.clock += 1;
+        self.insert_as(key, page, Prefix(self.clock))
+    }
+
+    fn insert_as(&mut self, key: Key, page: Id, prefix: Prefix) -> Prefix {
+        self.pages[page.into()].key = Some(Box::new(key.clone()));
+        self.cache.insert(key, (page, prefix));
+        prefix
+    }
+
+    /// Takes the page with this key out of the prefix cache. Returns the prefix that ended with it.
+    pub fn remove(&mut self, key: &Key) -> Option<Prefix> {
+        let (page, prefix) = self.get(key)?;
+        if self.pages[page.into()].references > 0 {
+            self.uncache(page)
+        } else {
+            self.evict(page)
+        }
+        Some(prefix)
     }
 
     /// Lengthens a table whose pages are all published by the further full pages of `segments`, as far as there is room.
@@ -204,7 +224,7 @@ impl<Id: Copy + Default + Ord + From<u32> + Into<usize>> PagePool<Id> {
         let mut new = Vec::new();
         for (number, content) in segments.pages(table.pages.len()) {
             let end = (number + 1) * PAGE_TOKENS;
-            if let Some(&(page, _)) = self.cache.get(&(table.prefix(), content)) {
+            if let Some((page, _)) = self.get(&(table.prefix(), content)) {
                 self.reference(page);
                 table.pages.push(page);
             } else if self.grow(table, end) == end {

@@ -80,6 +80,17 @@ impl Scheduled {
     pub fn drafts(&self) -> usize {
         self.message.drafts as usize
     }
+
+    /// The tokens that the stage chose from its output rows.
+    pub fn chosen<'a>(&self, finished: &'a Finished) -> &'a [u32] {
+        &finished.tokens[self.first_row..][..self.rows().len()]
+    }
+
+    /// The drafts that those tokens refute.
+    pub fn rejected_drafts(&self, finished: &Finished) -> usize {
+        let accepted = self.message.accepted(self.chosen(finished));
+        accepted.map_or(0, |(_, counted)| self.drafts().min(self.message.tokens.len() - counted))
+    }
 }
 
 #[derive(PartialEq, Eq)]

@@ -17,6 +17,7 @@ use crate::segments::Segments;
 use crate::sequence::Sequence;
 use crate::snapshots::Checkpoints;
 use crate::states::StatePool;
+use crate::tails::{Tail, Tails};
 use crate::{RequestId, Settings};
 
 pub(crate) struct Requests {
@@ -25,6 +26,7 @@ pub(crate) struct Requests {
     pub pool: PagePool<PageId>,
     pub states: StatePool,
     pub parking: Parking,
+    tails: Tails,
     pub embeddings: Embeddings,
     pub counts: RequestCounts,
     parallel: usize,
@@ -47,8 +49,11 @@ struct Resumption {
     shared: BlockTable<PageId>,
     /// If the parking memory takes it further, up to how many pages.
     parked_pages: Option<usize>,
-    /// The pages that earlier prompts had in common with it, whether or not they can be reused.
-    matched_pages: usize,
+    /// Or else the tail that does, whose page is the last of `shared`.
+    tail: Option<Tail>,
+    /// The tokens that it need not compute.
+    cached_tokens: usize,
+    checkpoints: Checkpoints,
 }
 
 impl Requests {
@@ -59,6 +64,7 @@ impl Requests {
             pool: PagePool::on_stages(settings),
             states: StatePool::new(settings),
             parking: Parking::new(settings),
+            tails: Tails::new(settings.parallel),
             embeddings: Embeddings::new(settings),
             counts: RequestCounts::default(),
             parallel: settings.parallel,
@@ -134,20 +140,40 @@ impl Requests {
     fn resumption(&self, sequence: &Sequence) -> Resumption {
         let skippable = sequence.segments().before(sequence.next_row());
         let (mut shared, parked) = (self.pool.cached(skippable), self.parking.find(skippable));
-        let matched_pages = shared.pages.len().max(parked.matched_pages);
-        let reusable_pages = self.states.reusable_pages(&shared.prefixes);
-        let parked_pages = Some(parked.reusable_pages).filter(|&pages| pages > reusable_pages);
-        shared.pages.truncate(parked_pages.unwrap_or(reusable_pages));
-        shared.prefixes.truncate(shared.pages.len());
-        Resumption { shared, parked_pages, matched_pages }
+        let on_stages = self.states.reusable_pages(&shared.prefixes);
+        let pages = on_stages.max(parked.reusable_pages);
+        let (prompt_tokens, turns) = (sequence.prompt_tokens(), &sequence.turn_boundaries);
+        let (cached_tokens, has_states) = (pages * PAGE_TOKENS, self.states.has_states());
+        if let Some(tail) = self.tails.find(skippable, &shared.prefixes, &self.pool, &self.states) {
+            let wanted = || Checkpoints::behind_tail(prompt_tokens, turns, cached_tokens);
+            let checkpoints = has_states.then(wanted).unwrap_or_default();
+            // It must not skip a snapshot that later prompts will need.
+            if (cached_tokens..checkpoints.next_after(cached_tokens).unwrap_or(usize::MAX))
+                .contains(&tail.end)
+            {
+                shared.pages.push(tail.page);
+                let cached_tokens = tail.end;
+                return Resumption {
+                    shared,
+                    parked_pages: None,
+                    tail: Some(tail),
+                    cached_tokens,
+                    checkpoints,
+                };
+            }
+        }
+        let matched_tokens = shared.pages.len().max(parked.matched_pages) * PAGE_TOKENS;
+        let wanted = || Checkpoints::new(prompt_tokens, turns, cached_tokens, matched_tokens);
+        let checkpoints = has_states.then(wanted).unwrap_or_default();
+        shared.pages.truncate(pages);
+        shared.prefixes.truncate(pages);
+        let parked_pages = (pages > on_stages).then_some(pages);
+        Resumption { shared, parked_pages, tail: None, cached_tokens, checkpoints }
     }
 
     /// Moves a request from waiting to running. `None` if its pages or its state slots are not free yet.
-    fn start(
-        &mut self,
-        id: RequestId,
-        Resumption { shared, parked_pages, matched_pages }: Resumption,
-    ) -> Option<()> {
+    fn start(&mut self, id: RequestId, resumption: Resumption) -> Option<()> {
+        let Resumption { shared, parked_pages, tail, cached_tokens, checkpoints } = resumption;
         let restored_slots = parked_pages.map_or(0, |pages| self.states.state_slots(pages * PAGE_TOKENS));
         if !self.states.can_take(restored_slots) {
             return None;
@@ -155,21 +181,19 @@ impl Requests {
         let table = self.pool.allocate(self.waiting[&id].tokens.len(), shared)?;
         let mut sequence = self.waiting.remove(&id)?;
         (sequence.committed_tokens, sequence.table) = (table.prefixes.len() * PAGE_TOKENS, table);
-        let cached_tokens = parked_pages.map_or(sequence.committed_tokens, |pages| pages * PAGE_TOKENS);
         if sequence.unreported_cached_tokens.is_none() {
             sequence.unreported_cached_tokens = Some(cached_tokens);
             self.counts.prompt_tokens += sequence.tokens.len() as u64;
             self.counts.cached_tokens += cached_tokens as u64;
-            if self.states.has_states() {
-                let (tokens, turns) = (sequence.prompt_tokens(), &sequence.turn_boundaries);
-                sequence.checkpoints =
-                    Checkpoints::new(tokens, turns, cached_tokens, matched_pages * PAGE_TOKENS);
-            }
+            sequence.checkpoints = checkpoints;
         }
         self.states.snapshots.rank_along(&sequence.table.prefixes, &sequence.checkpoints);
         if let Some(pages) = parked_pages {
             sequence.state = (0..restored_slots).filter_map(|_| self.states.take()).collect();
             self.parking.restore(&mut sequence, pages, &mut self.pool);
+        } else if let Some(tail) = tail {
+            sequence.committed_tokens = tail.end;
+            sequence.state = self.tails.take(tail, &mut self.pool, &mut self.states);
         } else {
             sequence.state = self.states.snapshots.get(sequence.table.prefix()).cloned().unwrap_or_default();
         }
@@ -247,6 +271,13 @@ impl Requests {
         if checking > 0 && self.states.available() < self.running.len() - checking {
             let at_work = self.running.values_mut().filter(|sequence| sequence.checks.has_job());
             at_work.for_each(|sequence| sequence.checks.drop_windows());
+        }
+    }
+
+    /// For a request that is about to end, and not by a fault: its conversation's next prompt may go on from there.
+    pub fn keep_tail(&mut self, id: RequestId) {
+        if let Some(sequence) = self.running.get_mut(&id) {
+            self.tails.keep(sequence, &mut self.pool, &mut self.states);
         }
     }
 

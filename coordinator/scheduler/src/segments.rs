@@ -15,9 +15,24 @@ pub(crate) struct Segments<'a> {
 /// What a page holds, given all that comes before it. All pictures have the same tokens, so those do not suffice.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub(crate) struct PageContent {
-    tokens: [u32; PAGE_TOKENS],
+    /// Fewer than a page only in a tail.
+    tokens: Vec<u32>,
     /// The pictures that start in the page, each with its position.
     pictures: Vec<(usize, PictureHash)>,
+}
+
+impl PageContent {
+    pub fn len(&self) -> usize {
+        self.tokens.len()
+    }
+
+    /// How many tokens two pages at the same place begin alike with.
+    pub fn shared_tokens(&self, other: &Self) -> usize {
+        let pictures = self.pictures.iter().zip(&other.pictures).take_while(|(a, b)| a == b).count();
+        let unshared = [self, other].into_iter().filter_map(|page| page.pictures.get(pictures));
+        let tokens = self.tokens.iter().zip(&other.tokens).take_while(|(a, b)| a == b).count();
+        unshared.map(|(start, _)| start % PAGE_TOKENS).fold(tokens, usize::min)
+    }
 }
 
 impl<'a> Segments<'a> {
@@ -27,15 +42,16 @@ impl<'a> Segments<'a> {
 
     /// The full pages from number `first` on, each with its number.
     pub fn pages(self, first: usize) -> impl Iterator<Item = (usize, PageContent)> {
-        self.tokens.as_chunks().0.iter().enumerate().skip(first).map(move |(number, &tokens)| {
-            let start = number * PAGE_TOKENS;
-            let own =
-                self.pictures_in(start..start + PAGE_TOKENS).iter().filter(|picture| picture.start >= start);
-            (
-                number,
-                PageContent { tokens, pictures: own.map(|picture| (picture.start, picture.hash)).collect() },
-            )
-        })
+        (first..self.tokens.len() / PAGE_TOKENS).map(move |number| (number, self.page(number)))
+    }
+
+    /// What there is of one page.
+    pub fn page(self, number: usize) -> PageContent {
+        let positions = number * PAGE_TOKENS..self.tokens.len().min((number + 1) * PAGE_TOKENS);
+        let own =
+            self.pictures_in(positions.clone()).iter().filter(|picture| picture.start >= positions.start);
+        let pictures = own.map(|picture| (picture.start, picture.hash)).collect();
+        PageContent { tokens: self.tokens[positions].to_vec(), pictures }
     }
 
     /// The pictures that have a token at one of these positions.

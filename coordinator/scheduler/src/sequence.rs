@@ -240,7 +240,7 @@ impl Sequence {
         vocab: usize,
     ) -> (Unchecked, Rows<'a>) {
         let (positions, first_row) = (scheduled.rows(), scheduled.first_row);
-        let chosen = &finished.tokens[first_row..][..positions.len()];
+        let chosen = scheduled.chosen(finished);
         let accepted = scheduled.message.accepted(chosen);
         let proposals = finished.proposals.get(scheduled.index).filter(|made| !made.list.is_empty());
         let prediction = proposals.zip(accepted).map(|(made, (answered, counted))| {

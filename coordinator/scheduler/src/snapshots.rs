@@ -8,7 +8,9 @@ use terrace_ids::PAGE_TOKENS;
 use crate::pages::Prefix;
 
 /// A chat template ends a prompt with a few tokens that the next turn does not repeat.
-const PROMPT_TAIL_TOKENS: usize = 8;
+const UNREPEATED_TOKENS: usize = 8;
+/// The most that an agent's request computes again.
+const NEAR_TOKENS: usize = 2 * PAGE_TOKENS;
 
 /// Why a snapshot was taken. A later reason outlasts an earlier one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -36,7 +38,7 @@ impl Checkpoints {
         resumed_tokens: usize,
         matched_tokens: usize,
     ) -> Self {
-        let mut wanted = vec![(prompt_tokens.saturating_sub(PROMPT_TAIL_TOKENS), Reason::PromptEnd)];
+        let mut wanted = vec![(prompt_tokens.saturating_sub(UNREPEATED_TOKENS), Reason::PromptEnd)];
         wanted.extend(turn_boundaries.first().map(|&first| (first, Reason::Fork)));
         if let &[first, ..] = turn_boundaries
             && let &[.., start, end] = turn_boundaries
@@ -51,6 +53,17 @@ impl Checkpoints {
         wanted.retain(|&(position, _)| (PAGE_TOKENS..=prompt_tokens).contains(&position));
         wanted.iter_mut().for_each(|(position, _)| *position -= *position % PAGE_TOKENS);
         Self(wanted)
+    }
+
+    /// For a prompt that goes on from a tail, with its last snapshot at `snapshot_tokens`. The next prompt will probably
+    /// take a tail too. So that snapshot serves for this one's end if it is near, and a short turn is one chunk.
+    pub fn behind_tail(prompt_tokens: usize, turn_boundaries: &[usize], snapshot_tokens: usize) -> Self {
+        let mut wanted = Self::new(prompt_tokens, turn_boundaries, snapshot_tokens, snapshot_tokens);
+        if snapshot_tokens > 0 && prompt_tokens <= snapshot_tokens + NEAR_TOKENS {
+            wanted.0.retain(|&(_, reason)| reason != Reason::PromptEnd);
+            wanted.0.push((snapshot_tokens, Reason::PromptEnd));
+        }
+        wanted
     }
 
     /// The first checkpoint beyond `position`. A recurrent model's chunk ends there, since it keeps only its last state.
@@ -70,6 +83,8 @@ enum Rank {
     Superseded,
     /// At an earlier turn of a conversation that has moved on. It serves a user who edits that turn.
     EarlierTurn,
+    /// The state of a [tail](crate::tails), which saves only the tokens after an earlier snapshot.
+    Tail,
     Current,
 }
 
@@ -96,6 +111,13 @@ impl<T> Snapshots<T> {
         self.entries.len()
     }
 
+    /// How many snapshots come before the `protected` best in the order of eviction. No tail's is among the best.
+    pub fn unprotected(&self, protected: usize) -> usize {
+        let to_last_tail =
+            self.entries.iter().rposition(|entry| entry.rank == Rank::Tail).map_or(0, |at| at + 1);
+        self.entries.len().saturating_sub(protected).max(to_last_tail)
+    }
+
     /// In the order of eviction.
     pub fn holders(&self) -> impl Iterator<Item = &T> {
         self.entries.iter().map(|entry| &entry.holder)
@@ -109,6 +131,21 @@ impl<T> Snapshots<T> {
     pub fn insert(&mut self, path: &[Prefix], reason: Reason, holder: T) {
         let (prefix, pages) = (path[path.len() - 1], path.len());
         self.entries.push(Snapshot { prefix, pages, reason, rank: Rank::Current, holder });
+    }
+
+    /// Adds the state of the tail that ends `prefix`. No sequence's path leads through it.
+    pub fn insert_tail(&mut self, prefix: Prefix, holder: T) {
+        self.place(Snapshot {
+            prefix,
+            pages: usize::MAX,
+            reason: Reason::Progress,
+            rank: Rank::Tail,
+            holder,
+        });
+    }
+
+    pub fn remove(&mut self, prefix: Prefix) -> Option<T> {
+        self.entries.extract_if(.., |entry| entry.prefix == prefix).next().map(|entry| entry.holder)
     }
 
     /// Removes the first snapshot, in the order of eviction, whose holder `may_go`.
@@ -137,7 +174,12 @@ impl<T> Snapshots<T> {
                 Reason::Turn => Rank::EarlierTurn,
                 Reason::PromptEnd | Reason::Progress => Rank::Superseded,
             };
-            self.entries.insert(self.entries.partition_point(|other| other.rank <= entry.rank), entry);
+            self.place(entry);
         }
+    }
+
+    /// As the most recently used of its rank.
+    fn place(&mut self, entry: Snapshot<T>) {
+        self.entries.insert(self.entries.partition_point(|other| other.rank <= entry.rank), entry);
     }
 }

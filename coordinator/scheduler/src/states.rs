@@ -104,7 +104,7 @@ impl StatePool {
 
     /// Of the snapshots whose slots `may_go`, keeps only the protected ones at the end of a `cached` prefix.
     pub fn trim(&mut self, cached: &HashSet<Prefix>, may_go: impl Fn(usize) -> bool) {
-        let unprotected = self.snapshots.len().saturating_sub(self.parallel);
+        let unprotected = self.snapshots.unprotected(self.parallel);
         self.snapshots.retain(|place, prefix, state| {
             !state.iter().any(|slot| may_go(slot.index() as usize))
                 || place >= unprotected && cached.contains(&prefix)
@@ -123,7 +123,7 @@ impl StatePool {
 
     /// The same for a window that is started ahead. This spares the protected snapshots.
     pub fn spare(&self) -> usize {
-        let unprotected = self.snapshots.len().saturating_sub(self.parallel);
+        let unprotected = self.snapshots.unprotected(self.parallel);
         if self.is_recurrent() { self.obtainable(unprotected).len() } else { usize::MAX }
     }
 

@@ -1,5 +1,6 @@
 //! Clients that come, read and sometimes leave.
 
+use terrace_ids::PAGE_TOKENS;
 use terrace_interface::Output;
 use terrace_scheduler::{RequestId, Scheduler};
 
@@ -27,6 +28,8 @@ pub struct Clients {
     pub answers: Vec<Answer>,
     /// Answers that ended before an earlier request had its first token.
     pub overtakers: u64,
+    /// Cached tokens beyond the last full page.
+    pub tail_tokens: u64,
 }
 
 impl Clients {
@@ -36,6 +39,7 @@ impl Clients {
             cancellations: scenario.cancellations,
             answers: Vec::new(),
             overtakers: 0,
+            tail_tokens: 0,
         }
     }
 
@@ -62,7 +66,8 @@ impl Clients {
     }
 
     pub fn receive(&mut self, id: RequestId, output: Output) {
-        if matches!(output, Output::Cached { .. }) {
+        if let Output::Cached { tokens } = output {
+            self.tail_tokens += (tokens % PAGE_TOKENS) as u64;
             return;
         }
         if matches!(output, Output::Finished { .. }) {

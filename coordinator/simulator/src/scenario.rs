@@ -8,9 +8,10 @@ use terrace_scheduler::Settings;
 
 use crate::memory::UNIT_BYTES;
 use crate::random::Random;
-use crate::toy::{LAYERS, VOCAB};
+use crate::toy::{LAYERS, VOCAB, greedy_answer};
 
-/// All seeds pick from this many requests, so that each is run undisturbed only once.
+/// All seeds pick from this many requests, so that each is run undisturbed only once. Each has a second turn, whose
+/// number is higher by as much.
 pub const REQUESTS: usize = 96;
 const CONTEXT_PAGES: usize = 3;
 /// Every miss evicts, so that eviction never stops.
@@ -35,12 +36,13 @@ pub struct Scenario {
 impl Scenario {
     pub fn from_seed(seed: u64) -> Self {
         let random = &mut Random::new(!seed);
-        match random.below(10) {
+        match random.below(11) {
             0 | 1 => Self::resident_swaps(random),
             2 => Self::parking(random),
             3 => Self::crowded(random),
             4 => Self::sliding(random),
             5 => Self::slow_grammars(random),
+            6 => Self::conversations(random),
             _ => Self::any(random_sizing(random), random),
         }
     }
@@ -63,6 +65,22 @@ impl Scenario {
         let Settings { parallel, geometry, .. } = parking.settings;
         let state_slots = Settings::sliding_slots_for(parallel, 1, geometry.window_tokens);
         Self { settings: Settings { state_slots, sliding_pages: 1, ..parking.settings }, ..parking }
+    }
+
+    /// Second turns, which go on from the tails of the first if those have ended.
+    fn conversations(random: &mut Random) -> Self {
+        let any =
+            if random.one_in(3) { Self::sliding(random) } else { Self::any(random_sizing(random), random) };
+        let numbers = std::iter::repeat_with(|| random.below(REQUESTS));
+        let is_foreseen =
+            |request: Request| request.prompt.len() > PAGE_TOKENS / 2 && is_plainly_greedy(&request);
+        let firsts = numbers.filter(|&number| is_foreseen(request(number))).take(2);
+        Self {
+            requests: firsts.flat_map(|number| [number, number + REQUESTS]).collect(),
+            settings: Settings { parallel: 1, ..any.settings },
+            faults: any.faults / 4,
+            ..any
+        }
     }
 
     /// More requests than the pages hold, so that small ones pass large ones, and are preempted for them.
@@ -154,6 +172,10 @@ impl Scenario {
 
 /// Prompts end near a page's edge, and often share their first pages, which the prefix cache reuses.
 pub fn request(number: usize) -> Request {
+    if let Some(first) = number.checked_sub(REQUESTS).map(request) {
+        let answer = greedy_answer(&first.prompt, first.max_tokens);
+        return Request { prompt: [&first.prompt, &answer, &[3, 1, 4][..]].concat(), ..first };
+    }
     let random = &mut Random::new(number as u64);
     let prompt_tokens = match random.below(4) {
         0 | 1 => random.within(1..=20),
@@ -182,6 +204,14 @@ pub fn request(number: usize) -> Request {
             Box::new(Grammar { accepted: 0, free, fails_at }) as _
         }),
     }
+}
+
+/// Whether the request's answer is `greedy_answer`.
+pub fn is_plainly_greedy(request: &Request) -> bool {
+    request.sampling.temperature == 0.0
+        && request.stop_tokens.is_empty()
+        && request.sampling.repetition_penalty == 1.0
+        && request.constraint.is_none()
 }
 
 /// After its `free` tokens it bans one that depends on how many it has accepted, so it shows if it sees one twice.

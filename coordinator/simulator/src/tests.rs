@@ -6,7 +6,7 @@ use terrace_ids::Place;
 use terrace_interface::{Output, Status};
 use terrace_residency::Guard;
 
-use crate::scenario::{REQUESTS, Scenario, request};
+use crate::scenario::{REQUESTS, Scenario, is_plainly_greedy, request};
 use crate::toy::greedy_answer;
 use crate::violation::{Checked, Violation};
 use crate::world::World;
@@ -21,7 +21,7 @@ static UNDISTURBED: LazyLock<Vec<Vec<Output>>> = LazyLock::new(|| {
         world.run().unwrap_or_else(|violation| panic!("undisturbed request {number}: {violation}"));
         world.clients.answers.remove(0).outputs
     };
-    (0..REQUESTS).map(answer).collect()
+    (0..2 * REQUESTS).map(answer).collect()
 });
 
 fn simulate(world: &mut World<'_>) -> Checked<Status> {
@@ -66,6 +66,9 @@ fn check_seeds(seeds: impl Iterator<Item = u64>) {
             ("cached tokens", requests.cached_tokens),
             ("wrong guesses with recurrent state", windows.rolled_back * is_recurrent),
             ("tokens behind sliding pages", requests.cached_tokens * slides),
+            ("tokens in tails", world.clients.tail_tokens),
+            ("the same with recurrent state", world.clients.tail_tokens * is_recurrent),
+            ("the same with sliding pages", world.clients.tail_tokens * slides),
             ("tokens behind snapshots", requests.cached_tokens * is_recurrent),
         ] {
             *reached.entry(what).or_insert(0) += count;
@@ -97,11 +100,7 @@ fn undisturbed_greedy_answers_are_the_toy_models() {
     for (number, outputs) in UNDISTURBED.iter().enumerate() {
         let token = |output: &Output| if let Output::Token { id, .. } = output { Some(*id) } else { None };
         let (request, tokens) = (request(number), outputs.iter().filter_map(token).collect::<Vec<_>>());
-        if request.sampling.temperature == 0.0
-            && request.stop_tokens.is_empty()
-            && request.sampling.repetition_penalty == 1.0
-            && request.constraint.is_none()
-        {
+        if is_plainly_greedy(&request) {
             assert_eq!(tokens, greedy_answer(&request.prompt, request.max_tokens), "request {number}");
         }
     }

@@ -1,5 +1,6 @@
 //! A decoding request's share of a window: a first token that is known, left to the stage or guessed, and drafts.
 
+use terrace_ids::SMALL_WINDOW_TOKENS;
 use terrace_protocol::{Drafting, Proposal};
 
 use super::proposals::expected;
@@ -8,10 +9,6 @@ use crate::pipeline::{FirstToken, Scheduled};
 use crate::requests::Requests;
 use crate::sequence::Sequence;
 use crate::{RequestId, Settings};
-
-/// A window of at most this many tokens runs as one CUDA graph. Drafts do not push it beyond that,
-/// unless one request alone is allowed more.
-const GRAPH_TOKENS: usize = 16;
 
 /// A request's next decode step, before it is known how many of its drafts go in.
 pub(super) struct Decode {
@@ -211,7 +208,8 @@ impl DecodePlanner {
     /// How many drafts a window of this many steps can take, leaving a token and a row for each of `prefills`.
     fn room(&self, steps: usize, prefills: usize) -> usize {
         let geometry = &self.settings.geometry;
-        let mut limit = GRAPH_TOKENS.max(self.settings.spec_tokens).min(self.most_tokens());
+        // A small window is one CUDA graph. Drafts do not make it a large one, unless a request alone may have more.
+        let mut limit = SMALL_WINDOW_TOKENS.max(self.settings.spec_tokens).min(self.most_tokens());
         if steps <= geometry.own_tokens {
             limit = limit.min(geometry.own_tokens);
         }

@@ -9,8 +9,9 @@ use std::ops::Range;
 use decode::{Decode, DecodePlanner};
 use proposals::ProposalPlanner;
 use terrace_board::Geometry;
-use terrace_protocol::Report;
+use terrace_protocol::Finished;
 
+use crate::draft::WindowTokens;
 use crate::pipeline::{FirstToken, InFlightWindow, Pipeline, Scheduled};
 use crate::requests::Requests;
 use crate::{Prediction, RequestId, Settings};
@@ -155,13 +156,20 @@ impl Planner {
     }
 
     /// Learns from a window that all stages have finished, and from the last stage's report.
-    pub fn observe(&mut self, now_ns: u64, window: &InFlightWindow, report: &Report, gap_ns: Option<u64>) {
+    pub fn observe(
+        &mut self,
+        now_ns: u64,
+        window: &InFlightWindow,
+        finished: &Finished,
+        gap_ns: Option<u64>,
+    ) {
         if window.prefill_tokens() > 0 {
             self.give_decodes_a_turn(now_ns, window.busy_ns);
         } else {
             let gap_ns = gap_ns.filter(|_| !window.is_ahead);
-            let drafts = window.sequences.iter().map(Scheduled::drafts).sum();
-            self.decode.cost.observe(window.tokens(), drafts, window.busy_ns, report, gap_ns);
+            let rejected = window.sequences.iter().map(|scheduled| scheduled.rejected_drafts(finished)).sum();
+            let tokens = WindowTokens { all: window.tokens(), rejected };
+            self.decode.cost.observe(tokens, window.busy_ns, &finished.report.unwrap_or_default(), gap_ns);
         }
     }
 

@@ -121,7 +121,10 @@ impl Scheduler {
     pub fn handle(&mut self, now_ns: u64, event: Event<'_>) {
         self.now_ns = now_ns;
         match event {
-            Event::Cancel(id) => self.requests.counts.cancelled += u64::from(self.remove(id).is_some()),
+            Event::Cancel(id) => {
+                self.requests.keep_tail(id);
+                self.requests.counts.cancelled += u64::from(self.remove(id).is_some());
+            }
             Event::Finished { stage, finished, logits } => self.finished(stage, finished, logits),
             Event::Landed { worker, landed } => self.residency.landed(worker, landed.round),
             Event::Parked { stage, parked } => {
@@ -305,6 +308,9 @@ impl Scheduler {
 
     /// Sends a request's last output.
     fn end(&mut self, id: RequestId, result: Result<Finish, Error>) {
+        if result.is_ok() {
+            self.requests.keep_tail(id);
+        }
         self.remove(id);
         let counts = &mut self.requests.counts;
         *(if result.is_ok() { &mut counts.finished } else { &mut counts.failed }) += 1;

@@ -55,7 +55,7 @@ impl Scheduler {
     fn verdict(&mut self, window: InFlightWindow, finished: &Finished, logits: &[f32], report: &Report) {
         let gap_ns = self.meter.add_verdict(&window, report.finished_ns);
         self.meter.windows.drafted += window.live_sequences().map(Scheduled::drafts).sum::<usize>() as u64;
-        self.planner.observe(self.now_ns, &window, report, gap_ns);
+        self.planner.observe(self.now_ns, &window, finished, gap_ns);
         let live = window.sequences.into_iter().filter(|scheduled| scheduled.is_live);
         live.for_each(|scheduled| self.sample(scheduled, finished, logits));
         self.residency.retired(window.id);

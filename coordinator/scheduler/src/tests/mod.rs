@@ -10,6 +10,7 @@ mod rig;
 mod sharing;
 mod sliding;
 mod speculation;
+mod tails;
 mod toy;
 
 use rig::{Masks, Rig, settings};

@@ -70,10 +70,17 @@ fn pictures_of_equal_size_share_no_page_on_a_stage_or_parked() {
     let rig = &mut Rig::new(Settings { parked_pages: 16, ..seeing(1) }, 1);
     assert_eq!(
         [&[1, 2, 3], &[1, 2, 3], &[1, 2, 4], &[5, 2, 3]].map(|seeds| rig.ask(seeds)),
-        [(0, 3), (256, 3), (128, 4), (0, 5)]
+        [(0, 3), (274, 3), (128, 4), (0, 5)]
     );
     rig.kill(WorkerId::Stage(0), false);
     assert_eq!([&[1, 2, 4], &[1, 3, 4]].map(|seeds| rig.ask(seeds)), [(256, 5), (0, 5)]);
+}
+
+#[test]
+fn a_tail_is_shared_only_up_to_a_picture_that_differs() {
+    let rig = &mut Rig::new(seeing(1), 1);
+    // The last picture starts at 290, and its request ends in the same page.
+    assert_eq!([&[1, 2, 3, 4], &[1, 2, 3, 5]].map(|seeds| rig.ask(seeds).0), [0, 290]);
 }
 
 #[test]

@@ -88,7 +88,7 @@ fn when_pages_run_out_the_later_request_is_replayed() {
 }
 
 #[test]
-fn a_second_turn_reuses_the_full_pages_of_the_first_until_a_stage_is_lost() {
+fn a_second_turn_reuses_the_pages_of_the_first_until_a_stage_is_lost() {
     let mut rig = Rig::new(settings(2), 1);
     let first = rig.submit(sampled(1, 250, 20));
     rig.run();
@@ -104,10 +104,10 @@ fn a_second_turn_reuses_the_full_pages_of_the_first_until_a_stage_is_lost() {
         rig.assert_answered(id, request())
     };
     // A prompt's last token always runs, since its logits are needed.
-    assert_eq!([270, 257, 256, 100].map(|tokens| ask(&mut rig, tokens)), [256, 256, 128, 0]);
-    assert_eq!(rig.status().requests.cached_tokens, 640);
+    assert_eq!([270, 257, 256, 100].map(|tokens| ask(&mut rig, tokens)), [269, 256, 128, 0]);
+    assert_eq!(rig.status().requests.cached_tokens, 653);
     rig.kill(WorkerId::Stage(1), false);
-    assert_eq!([270, 270].map(|tokens| ask(&mut rig, tokens)), [0, 256]);
+    assert_eq!([270, 270].map(|tokens| ask(&mut rig, tokens)), [0, 269]);
 }
 
 #[test]
@@ -120,5 +120,5 @@ fn the_status_shows_prefill_progress_and_kv_use() {
     assert_eq!(rig.status().prefills, []);
     assert_eq!(rig.status().kv, KvUse { capacity_tokens: 2048, used_tokens: 384, cached_tokens: 0 });
     rig.run();
-    assert_eq!(rig.status().kv, KvUse { capacity_tokens: 2048, used_tokens: 0, cached_tokens: 256 });
+    assert_eq!(rig.status().kv, KvUse { capacity_tokens: 2048, used_tokens: 0, cached_tokens: 384 });
 }
