@@ -13,7 +13,7 @@ use terrace_host_device::Host;
 use terrace_ids::{Helper, WorkerId};
 use terrace_model::{Files, Model, Options};
 use terrace_protocol::{
-    DeviceInfo, Events, LoadRequest, Loaded, OpenRequest, ReserveRequest, Reserved, Service, command,
+    DeviceInfo, Events, LoadRequest, Loaded, OpenRequest, ReserveRequest, Reserved, Service, Signal, command,
 };
 
 use crate::slots::Slots;
@@ -134,10 +134,12 @@ impl Service for GpuWorker {
         if !request.register_later {
             store.await_registered(store.bytes());
         }
+        let mut link_bytes_per_second = 0.0;
         if let Role::Stage(stage) = role {
-            stage.measure_link()?;
+            stage.signals_in_stream = slots.signal() == Signal::Stream;
+            link_bytes_per_second = stage.measure_link(request.link_bytes_per_second)?;
         }
-        Ok(Reserved { signal: self.slots.insert(slots).signal().into() })
+        Ok(Reserved { signal: self.slots.insert(slots).signal().into(), link_bytes_per_second })
     }
 
     fn run(&mut self, events: Events) -> Result<Box<dyn FnMut(command::Kind) + Send>> {
@@ -185,8 +187,7 @@ fn setup(board: Arc<Board>, request: &LoadRequest) -> Setup {
         worker: WorkerId::from_index(request.worker as usize),
         sizes,
         shares_hardware: request.shares_hardware,
-        // Forecasts do not help a cpu-worker on shared cores: others evict its caches and need its idle time.
-        forecasts: !request.shares_hardware && !request.no_forecast,
+        forecasts: request.forecasts,
         threads: request.threads as usize,
         cores: request.cores.iter().map(|&core| core as usize).collect(),
         simd: request.simd.clone(),

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use terrace_board::MailboxAddresses;
@@ -20,6 +20,8 @@ use crate::issue::Issuer;
 
 /// The link's rate is measured on this much.
 const PULL_PROBE_BYTES: usize = 16 << 20;
+/// And again for this long, since a card that has been idle may have slowed its link to save power.
+const PULL_PROBE_TIME: Duration = Duration::from_millis(100);
 
 /// Where the stream waits for helpers, each depth of proposals needs graphs of its own. They are made for up to this many
 /// sequences.
@@ -297,8 +299,8 @@ impl StageRunner for CudaStage {
             Range::default(),
             Range::default(),
         ];
-        let mut best = 0.0;
-        for _ in 0..3 {
+        let (mut best, first_began) = (0.0, Instant::now());
+        while first_began.elapsed() < PULL_PROBE_TIME {
             let began = Instant::now();
             // SAFETY: the scratch memory is that large and idle, and the caller vouches for the source.
             unsafe { stream.launch(kernels, copy_ranges(ranges))? };

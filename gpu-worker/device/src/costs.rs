@@ -12,7 +12,7 @@ pub struct Costs {
 }
 
 impl Costs {
-    /// Those with which the link takes this share of the misses.
+    /// Made-up costs under which the link gets this share of the misses.
     pub fn of_share(share: f32) -> Self {
         Self { link: 1.0 - share, cpu: share, ..Self::default() }
     }
@@ -45,8 +45,8 @@ impl CpuTime {
         Self { expert_ns: expert_bytes as f32 / 50.0, token_ns: expert_bytes as f32 / 100.0, gain }
     }
 
-    /// Corrects both parts, each by as much as it had in the prediction. If the cpu-worker got none of the misses, its
-    /// time is lowered a little, or it would never be measured again.
+    /// Learns from an order's measured time. The error is shared between `expert_ns` and `token_ns` as the predicted time
+    /// was. If the cpu-worker got none of the misses, both are lowered a little, or it would never be measured again.
     pub fn observe(&mut self, experts: u32, tokens: u32, busy_ns: u64) {
         let parts = [experts as f32 * self.expert_ns, tokens as f32 * self.token_ns];
         let predicted = parts[0] + parts[1];

@@ -1,5 +1,7 @@
 //! What a stage has measured of itself, its link and the cpu-worker.
 
+use std::fmt;
+
 use terrace_board::Geometry;
 use terrace_program::{Bank, StageProgram};
 
@@ -15,6 +17,10 @@ const PREFETCH_DELAY_NS: f32 = 15e3;
 /// How far a small pass moves an estimate, and how far one exchange of a large pass does.
 const SMALL_GAIN: f32 = 0.05;
 const LARGE_GAIN: f32 = 0.5;
+/// Hits can be timed only in an exchange with no pulls. If this many small passes had none, the next pulls nothing.
+const MOST_UNTIMED_PASSES: u32 = 128;
+/// The first passes are slow for reasons that do not last.
+const WARM_UP_PASSES: u32 = 8;
 /// Earlier prompts weigh as this many pairs in an expert's expected share.
 const REMEMBERED_PAIRS: f32 = 4096.0;
 
@@ -23,6 +29,7 @@ pub struct Rates {
     link: f32,
     mean_expert_bytes: f32,
     hit_ns: f32,
+    untimed_passes: u32,
     /// From one exchange of a small pass to the next, on a card.
     layer_ns: f32,
     /// A small order is mostly waiting for RAM, and has been forecast, so the two are learned apart.
@@ -43,6 +50,7 @@ impl Rates {
             link: (link_bytes_per_second / 1e9) as f32,
             mean_expert_bytes: bytes as f32,
             hit_ns: 0.0,
+            untimed_passes: MOST_UNTIMED_PASSES - WARM_UP_PASSES,
             layer_ns: 0.0,
             small_orders: CpuTime::new(bytes, SMALL_GAIN),
             large_orders: CpuTime::new(bytes, LARGE_GAIN),
@@ -55,6 +63,9 @@ impl Rates {
     }
 
     pub fn small_costs(&self) -> Costs {
+        if self.untimed_passes == MOST_UNTIMED_PASSES {
+            return Costs::of_share(0.0);
+        }
         let CpuTime { expert_ns, token_ns, .. } = self.small_orders;
         Costs { hit: self.hit_ns, link: self.pull_ns(), cpu: expert_ns, cpu_token: token_ns }
     }
@@ -63,32 +74,38 @@ impl Rates {
     pub(crate) fn large_costs(&self, bank: &Bank, in_file: f32) -> Costs {
         let CpuTime { expert_ns, token_ns, .. } = self.large_orders;
         let rate = if self.link > 0.0 { self.link } else { UNPINNED_RATE };
-        let link = bank.layout.bytes as f32 * (1.0 / rate + in_file / FILE_RATE);
-        Costs { hit: 0.0, link, cpu: expert_ns, cpu_token: token_ns }
+        let [link, file] =
+            [1.0 / rate, in_file / FILE_RATE].map(|byte_ns| bank.layout.bytes as f32 * byte_ns);
+        Costs { hit: 0.0, link: link + file, cpu: expert_ns + file, cpu_token: token_ns }
     }
 
-    /// How many experts can cross the link between a forecast and its bank. None does if the CPU is the quicker: it is
-    /// then bound by the RAM that the copies would read too, and it uses the forecast itself.
-    pub fn prefetches(&self) -> usize {
-        let pays = self.pull_ns() < self.small_orders.expert_ns + self.small_orders.token_ns;
+    /// How many experts can cross the link between a forecast and its bank. None does if the CPU helps and is the quicker:
+    /// it is then bound by the RAM that the copies would read too, and it uses the forecast itself.
+    pub fn prefetches(&self, cpu_helps: bool) -> usize {
+        let pays = !cpu_helps || self.pull_ns() < self.small_orders.expert_ns + self.small_orders.token_ns;
         if pays { (LINK_WORTH * (self.layer_ns - PREFETCH_DELAY_NS) / self.pull_ns()) as usize } else { 0 }
     }
 
-    /// Learns from a small main pass through this many banks, for which the cpu-worker worked this long.
-    pub fn observe_small(&mut self, counters: &Counters, banks: usize, cpu_busy_ns: u64) {
-        let follow = |mean: &mut f32, ns: u64, count: usize| {
+    /// Learns from a small main pass through this many banks, for which the cpu-worker worked this long, if it was awake.
+    pub fn observe_small(&mut self, counters: &Counters, banks: usize, cpu_busy_ns: Option<u64>) {
+        let follow = |mean: &mut f32, ns: u64, count: usize, gain: f32| {
             let new = ns as f32 / count as f32;
             match count {
                 0 => {}
                 _ if *mean == 0.0 => *mean = new,
-                _ => *mean += SMALL_GAIN * (new.min(4.0 * *mean) - *mean),
+                _ => *mean += gain * (new.min(4.0 * *mean) - *mean),
             }
         };
-        follow(&mut self.hit_ns, counters.timed_hits_ns, counters.timed_hits as usize);
-        follow(&mut self.layer_ns, counters.card_ns, banks);
+        let was_due = self.untimed_passes == MOST_UNTIMED_PASSES;
+        let gain = if was_due { LARGE_GAIN } else { SMALL_GAIN };
+        follow(&mut self.hit_ns, counters.timed_hits_ns, counters.timed_hits as usize, gain);
+        follow(&mut self.layer_ns, counters.card_ns, banks, SMALL_GAIN);
+        let is_untimed = counters.timed_hits == 0 && !was_due;
+        self.untimed_passes = if is_untimed { self.untimed_passes + 1 } else { 0 };
         // A read from the file says nothing about the speed of the CPU.
-        if counters.file_reads == 0 && counters.cpu_experts + counters.pulled_experts > 0 {
-            self.small_orders.observe(counters.cpu_experts, counters.cpu_pairs, cpu_busy_ns);
+        let is_telling = counters.file_reads == 0 && counters.cpu_experts + counters.pulled_experts > 0;
+        if let Some(busy_ns) = cpu_busy_ns.filter(|_| is_telling) {
+            self.small_orders.observe(counters.cpu_experts, counters.cpu_pairs, busy_ns);
         }
     }
 
@@ -101,26 +118,64 @@ impl Rates {
     }
 }
 
+impl fmt::Display for Rates {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let micros = |ns: f32| format!("{:.1} µs", ns / 1e3);
+        let cpu = |time: CpuTime| format!("{} and {} a token", micros(time.expert_ns), micros(time.token_ns));
+        write!(f, "the link moves {:.1} GB/s; a layer takes {}, ", self.link, micros(self.layer_ns))?;
+        write!(f, "a hit {}, a pull {}, ", micros(self.hit_ns), micros(self.pull_ns()))?;
+        write!(f, "a miss on the CPU {}, and in a prompt {}", cpu(self.small_orders), cpu(self.large_orders))
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use terrace_format::{ExpertLayout, Shape, TensorType};
 
     use super::*;
 
+    /// An expert takes the link 100 µs.
+    fn rates() -> Rates {
+        let shape = Shape { ty: TensorType::F32, rows: 256, cols: 1024 };
+        let bank = Bank { index: 0, layer: 0, experts: 1, layout: ExpertLayout::new(shape, shape, shape) };
+        let geometry = Geometry { experts: 1, ..bytemuck::Zeroable::zeroed() };
+        Rates::new(&[bank], &geometry, bank.layout.bytes as f64 * 1e4)
+    }
+
     #[test]
-    fn forecasts_are_prefetched_as_far_as_a_layer_allows_unless_the_cpu_is_quicker() {
-        // An expert takes the link 100 µs.
-        let prefetches = |layer_us: u64, cpu_us: u64| {
-            let shape = Shape { ty: TensorType::F32, rows: 256, cols: 1024 };
-            let bank =
-                Bank { index: 0, layer: 0, experts: 1, layout: ExpertLayout::new(shape, shape, shape) };
-            let geometry = Geometry { experts: 1, ..bytemuck::Zeroable::zeroed() };
-            let mut rates = Rates::new(&[bank], &geometry, bank.layout.bytes as f64 * 1e4);
+    fn forecasts_are_prefetched_as_far_as_a_layer_allows_unless_the_cpu_helps_and_is_quicker() {
+        let prefetches = |layer_us: u64, cpu_us: u64, cpu_helps| {
+            let mut rates = rates();
             let counters =
                 Counters { cpu_experts: 1, cpu_pairs: 1, card_ns: 1000 * layer_us, ..Counters::default() };
-            (0..200).for_each(|_| rates.observe_small(&counters, 1, 1000 * cpu_us));
-            rates.prefetches()
+            (0..200).for_each(|_| rates.observe_small(&counters, 1, Some(1000 * cpu_us)));
+            rates.prefetches(cpu_helps)
         };
-        assert_eq!([prefetches(450, 150), prefetches(90, 150), prefetches(450, 60)], [3, 0, 0]);
+        assert_eq!(
+            [(450, 150), (90, 150), (450, 60)].map(|(layer, cpu)| prefetches(layer, cpu, true)),
+            [3, 0, 0]
+        );
+        assert_eq!(prefetches(450, 60, false), 3);
+    }
+
+    #[test]
+    fn hits_are_timed_although_the_link_is_quicker_than_the_cpu() {
+        // The CPU takes 150 µs for the one miss, beside six hits.
+        let passes_that_pull = |hit_ns: u64| {
+            let mut rates = rates();
+            let pulls = |_: &u32| {
+                let pulled_experts = rates.small_costs().for_the_link(&[1], 6) as u32;
+                let (on_cpu, timed_hits) = (1 - pulled_experts, 6 * (1 - pulled_experts));
+                let timed_hits_ns = hit_ns * u64::from(timed_hits);
+                let counters = Counters { pulled_experts, timed_hits, timed_hits_ns, ..Counters::default() };
+                let counters = Counters { cpu_experts: on_cpu, cpu_pairs: on_cpu, ..counters };
+                rates.small_orders = CpuTime::new(5_000_000, 0.0);
+                rates.observe_small(&counters, 1, Some(150_000));
+                pulled_experts == 1
+            };
+            (0..1000).filter(pulls).count()
+        };
+        let [quick_hits, slow_hits] = [1_000, 30_000].map(passes_that_pull);
+        assert!(quick_hits > 985 && slow_hits < 10, "{quick_hits} {slow_hits}");
     }
 }

@@ -74,7 +74,7 @@ impl Setup {
         stage
     }
 
-    /// Whether a window of this many tokens forecasts its misses, if the cpu-worker is awake to hear of them.
+    /// Whether a window of this many tokens forecasts its misses, for the cpu-worker or for prefetches.
     pub fn may_forecast(&self, tokens: usize) -> bool {
         self.forecasts && tokens <= PassKind::FORECAST_TOKENS
     }

@@ -46,10 +46,21 @@ impl Stage {
             )?;
         }
         let forecasts = self.table.off_card().1 > 0
-            && (work.cpu_is_awake || self.rates.prefetches() > 0)
+            && (work.cpu_is_awake || self.prefetches(work)? > 0)
             && self.setup.may_forecast(work.input.tokens.len())
             && self.program.steps(PassKind::Forecasting).is_some();
         self.pass(if forecasts { PassKind::Forecasting } else { PassKind::Main }, work)
+    }
+
+    /// The most experts that each of a window's forecasts prefetches.
+    fn prefetches(&self, work: &Work<'_>) -> Result<usize> {
+        let store = self.store()?;
+        // A large window's loads have the staging buffers.
+        let may_prefetch = self.signals_in_stream
+            && work.input.tokens.len() <= self.setup.sizes.geometry.small_tokens
+            && work.window.pull_share != Some(0.0)
+            && store.registered().bytes() == store.bytes();
+        Ok(if may_prefetch { self.rates.prefetches(work.cpu_is_awake) } else { 0 })
     }
 
     /// Runs `work`'s batch, on the rows in `self.inputs`.
@@ -73,10 +84,11 @@ impl Stage {
             ExpertMemory { slots: self.pool, store: store.registered() },
         );
         let costs = window.pull_share.map_or(self.rates.small_costs(), Costs::of_share);
-        let may_prefetch = kind == PassKind::Forecasting
-            && window.pull_share != Some(0.0)
-            && experts.store.bytes() == store.bytes();
-        let prefetches = if may_prefetch { self.rates.prefetches().min(area.most_prefetches()) } else { 0 };
+        let prefetches = if kind == PassKind::Forecasting {
+            self.prefetches(work)?.min(area.most_prefetches())
+        } else {
+            0
+        };
         let (changes, busy_ns_before) = (self.table.take_changes(), busy_ns());
         let place = |expert| Place::from_word(self.table.entry(expert).now);
         let cpu = CpuHelp {
@@ -84,6 +96,7 @@ impl Stage {
             // A share that suits decoding would leave the CPU far too much of a long prompt.
             fixed_share: window.pull_share.filter(|&share| scratch.is_none() || share == 1.0),
             busy_ns,
+            is_aborted,
         };
         let mut staged = (tokens > geometry.small_tokens).then(|| {
             StagedExperts::new(staging, cpu, &mut self.rates, &place, tokens * geometry.experts_used)
@@ -121,7 +134,10 @@ impl Stage {
         match staged.map(|staged| staged.file_reads) {
             Some(file_reads) => report.file_reads += file_reads,
             None if !kind.is_main() || is_aborted() => {}
-            None => self.rates.observe_small(&outcome.counters, banks.len(), busy_ns() - busy_ns_before),
+            None => {
+                let cpu_busy_ns = work.cpu_is_awake.then(|| busy_ns() - busy_ns_before);
+                self.rates.observe_small(&outcome.counters, banks.len(), cpu_busy_ns);
+            }
         }
         report.cpu_was_awake = work.cpu_is_awake;
         if !kind.is_main() {

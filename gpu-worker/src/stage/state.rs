@@ -32,6 +32,8 @@ pub struct Stage {
     pub(super) store: Option<Arc<Store>>,
     pub(super) pool: Buffer,
     pub encoder: Option<Encoder>,
+    /// A prefetch says that it has landed in this way, which some drivers cannot.
+    pub signals_in_stream: bool,
     /// The masks that have arrived, for windows that are yet to be sampled.
     pub masks: Arc<Mutex<Vec<SequenceMasks>>>,
     /// By `InputSource`: the rows that the host has looked up for the running pass.
@@ -71,6 +73,7 @@ impl Stage {
             store: None,
             pool: Buffer::default(),
             encoder: None,
+            signals_in_stream: false,
             masks: Arc::default(),
             inputs: Default::default(),
         })
@@ -133,12 +136,12 @@ impl Stage {
         Parking::new(uploader, area, pages, states)
     }
 
-    /// Call it before any copies run.
-    pub fn measure_link(&mut self) -> Result<()> {
-        let Some(first) = self.store()?.first_registration() else { return Ok(()) };
+    /// Measures the link, unless an earlier process has, and returns its bytes a second. Call it before any copies run.
+    pub fn measure_link(&mut self, known: Option<f64>) -> Result<f64> {
+        let Some(first) = self.store()?.first_registration() else { return Ok(0.0) };
         // SAFETY: it is registered, and what is read of it is not used.
-        let bytes_per_second = unsafe { self.runner.pull_rate(first)? };
+        let bytes_per_second = known.map_or_else(|| unsafe { self.runner.pull_rate(first) }, Ok)?;
         self.rates = Rates::of_stage(&self.program, &self.setup.sizes.geometry, bytes_per_second);
-        Ok(())
+        Ok(bytes_per_second)
     }
 }

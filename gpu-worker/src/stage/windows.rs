@@ -18,6 +18,9 @@ use crate::slots::EarlierRounds;
 /// After a window, the next is polled for this long, since waking a thread would leave the card idle for longer.
 const POLL_NS: u64 = 1_000_000;
 
+/// The measured rates are logged after every so many windows.
+const LOG_RATES_WINDOWS: u64 = 256;
+
 /// Looking up more embeddings than this takes longer than a report.
 const QUICK_TOKENS: usize = 16;
 
@@ -49,6 +52,9 @@ impl Stage {
             let finished = self.run(&window, can_run, &mut outbox);
             outbox.flush();
             let finished = finished.with_context(|| format!("window {}", window.id))?;
+            if window.id.is_multiple_of(LOG_RATES_WINDOWS) {
+                tracing::debug!("{}", self.rates);
+            }
             (last_window, last_result) = (window, finished.clone());
             outbox.hold(finished);
         }

@@ -271,7 +271,8 @@ impl<'a> Harness<'a> {
             (&program.tables.banks[banks_of(program.steps(kind).unwrap())], FromStore(self.experts.store));
         let staging = Staging { area: self.staging.0, memory: self.staging.1, source: &source };
         let (place, busy_ns) = (&|expert: usize| Place::from_word(table[expert].now), &|| 0);
-        let cpu = CpuHelp { most_pairs: CPU_PAIRS, fixed_share: self.fixed_share, busy_ns };
+        let cpu =
+            CpuHelp { most_pairs: CPU_PAIRS, fixed_share: self.fixed_share, busy_ns, is_aborted: &|| false };
         let mut staged = (tokens.len() > SMALL_WINDOW_TOKENS)
             .then(|| StagedExperts::new(staging, cpu, rates, place, tokens.len() * geometry.experts_used));
         let entries = Vec::from_iter((0..).zip(table.iter().copied()));

@@ -13,7 +13,7 @@ use anyhow::{Context, Result};
 use terrace_board::{Board, MemoryFile};
 use terrace_ids::WorkerId;
 use terrace_model::Model;
-use terrace_protocol::{DeviceInfo, KvType, LoadRequest, ParkingArea, ReserveRequest, Signal};
+use terrace_protocol::{DeviceInfo, KvType, LoadRequest, ParkingArea, ReserveRequest, Reserved, Signal};
 use terrace_residency::{Profile, Residency};
 use terrace_scheduler::Scheduler;
 use terrace_supervisor::policy::{Cause, Recovery};
@@ -82,7 +82,9 @@ impl Startup {
         let call = match process.phase {
             Phase::Spawned => Some(open_call(self.card(entry.device), &self.settings.cache_dir)),
             Phase::Opened => self.load_request(id, entry.epoch)?.map(Call::Load),
-            Phase::Loaded => self.reserve_request(id, entry.signal, is_restart).map(Call::Reserve),
+            Phase::Loaded => {
+                self.reserve_request(id, entry.signal, entry.reserved, is_restart).map(Call::Reserve)
+            }
             Phase::Reserved | Phase::Running => process.queued_commands.take().map(Call::Run),
         };
         call.into_iter().for_each(|call| process.call(call));
@@ -238,11 +240,17 @@ impl Startup {
             mtp_path: if let Mtp::File(path) = &settings.mtp { Some(text(path)?) } else { None },
             mmproj_path: settings.mmproj.as_deref().filter(|_| id == PRIMARY).map(text).transpose()?,
             direct_ngrams: settings.ple_io == PleIo::Direct,
-            no_forecast: settings.test.no_forecast,
+            forecasts: part.may_forecast && !settings.test.no_forecast,
         }))
     }
 
-    fn reserve_request(&self, id: WorkerId, signal: Option<i32>, is_restart: bool) -> Option<ReserveRequest> {
+    fn reserve_request(
+        &self,
+        id: WorkerId,
+        signal: Option<i32>,
+        first: Option<Reserved>,
+        is_restart: bool,
+    ) -> Option<ReserveRequest> {
         let plan = self.plan.as_ref().filter(|_| self.store_is_allocated)?;
         let configured = match self.settings.adapt_signal {
             AdaptSignal::Auto => Signal::Auto,
@@ -263,6 +271,7 @@ impl Startup {
             caches_end: plan.pool(id).map_or(0, |pool| pool.layout.caches_end),
             signal: signal.unwrap_or(configured.into()),
             register_later: is_restart,
+            link_bytes_per_second: first.map(|first| first.link_bytes_per_second).filter(|&rate| rate > 0.0),
             lose_signal: self.settings.test.lose_signal.filter(|_| !is_restart).unwrap_or(0),
             parking: match id {
                 WorkerId::Stage(stage) if bytes > 0 => Some(area(stage)),

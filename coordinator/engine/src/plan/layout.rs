@@ -49,6 +49,8 @@ pub struct Assignment {
     pub cores: Cores,
     /// Another worker or a display needs the same card, or another worker the same cores.
     pub shares_hardware: bool,
+    /// Forecasts do not help where workers take turns: the others evict the cpu-worker's caches and need its idle time.
+    pub may_forecast: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -94,12 +96,17 @@ impl Layout {
                 devices.values().filter(|other| other.card.is_some() && other.card == device.card).count();
             let layers =
                 if let WorkerId::Stage(stage) = worker { bounds[stage]..bounds[stage + 1] } else { 0..0 };
-            let (cache, shares_hardware) = (
-                cache(settings, worker, device),
-                cores.oversubscribed || sharers > 1 || device.info.drives_display,
-            );
-            let banks = spec.program.banks_in(layers.clone());
-            (worker, Assignment { device: device.clone(), layers, banks, cache, cores, shares_hardware })
+            let takes_turns = cores.oversubscribed || sharers > 1;
+            let assignment = Assignment {
+                device: device.clone(),
+                banks: spec.program.banks_in(layers.clone()),
+                layers,
+                cache: cache(settings, worker, device),
+                cores,
+                shares_hardware: takes_turns || device.info.drives_display,
+                may_forecast: !takes_turns,
+            };
+            (worker, assignment)
         };
         let geometry = geometry(settings, spec, machine, stages.iter().any(|stage| stage.card.is_some()));
         let usual_chunk_tokens =

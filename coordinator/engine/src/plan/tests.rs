@@ -97,6 +97,16 @@ fn a_card_leaves_two_cores_to_its_worker_and_the_coordinator() {
         [PRIMARY, WorkerId::Peer, WorkerId::Cpu].map(|id| shared.parts[&id].shares_hardware),
         [true, true, false]
     );
+    assert!(!shared.parts[&PRIMARY].may_forecast);
+}
+
+#[test]
+fn a_card_that_drives_a_display_does_not_spin_but_forecasts() {
+    let (settings, hardware) = (on(&[Device::Card(0)]), hardware(6, CARD_BYTES));
+    let mut opened = hardware.open(&settings).unwrap();
+    opened.get_mut(&PRIMARY).unwrap().info.drives_display = true;
+    let (layout, _) = lay_out(&settings, &SPEC, &hardware.machine, &opened).unwrap();
+    assert!(layout.parts[&PRIMARY].shares_hardware && layout.parts[&PRIMARY].may_forecast);
 }
 
 #[test]

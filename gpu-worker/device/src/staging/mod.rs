@@ -21,7 +21,8 @@ const LIKELY_TOKENS: f32 = 4.0;
 /// Such copies go in steps of about this time, which is the most that they can hold up the routed ones.
 const AHEAD_STEP_NS: f32 = 200e3;
 
-/// A core multiplies some 15 weights while a link of 3 GB/s moves a byte, and the link gets 40% of a bank's experts.
+/// Sizes the cpu-worker's mailbox for the slowest link, of 3 GB/s. That moves 40% of a bank's experts, and for each of their
+/// bytes a core multiplies some 15 weights.
 const WEIGHTS_PER_BYTE: usize = 6;
 
 /// `Geometry::cpu_pairs`: about what this many cores compute while the slowest link moves the other misses.
@@ -58,6 +59,8 @@ pub struct CpuHelp<'a> {
     pub fixed_share: Option<f32>,
     /// Its running total of work.
     pub busy_ns: &'a dyn Fn() -> u64,
+    /// From then on it serves no order, and the routing means nothing.
+    pub is_aborted: &'a dyn Fn() -> bool,
 }
 
 /// The cpu-worker's part of the last bank, and its running total before.
@@ -154,10 +157,13 @@ impl<'a> StagedExperts<'a> {
     pub fn share_out(&mut self, uses: &[u32]) -> Vec<Staged> {
         let BankCopies { bank, mut queue, fetched, .. } = self.current.take().expect("a bank has begun");
         let busy_ns = (self.cpu.busy_ns)();
-        if let Some(last) = self.last_order.take() {
-            self.rates.large_orders.observe(last.experts, last.pairs, busy_ns - last.busy_ns);
+        let last_order = self.last_order.take();
+        if !(self.cpu.is_aborted)() {
+            if let Some(last) = last_order {
+                self.rates.large_orders.observe(last.experts, last.pairs, busy_ns - last.busy_ns);
+            }
+            self.rates.observe_uses(&bank, uses);
         }
-        self.rates.observe_uses(&bank, uses);
 
         queue.truncate(fetched);
         let mut misses = self.misses(&bank);

@@ -114,11 +114,12 @@ impl ExpertSource for Copies {
 }
 
 /// Runs a large pass through banks with these routings, of which each has its link idle for `idle_steps`. Checks that
-/// every load finds its experts, and returns for each bank the experts that were staged and the CPU's time.
+/// every load finds its experts, and returns for each bank the experts that were staged and the CPU's time. Without
+/// the `truth` about the CPU, the pass is aborted.
 fn large_pass(
     layer: &Layer,
     rates: &mut Rates,
-    truth: Costs,
+    truth: Option<Costs>,
     routings: &[Vec<u32>],
     idle_steps: usize,
 ) -> Vec<(Vec<usize>, f32)> {
@@ -126,7 +127,12 @@ fn large_pass(
         (StagingArea::new(&[layer.bank], &layer.geometry, 8 << 20), Copies::default(), Cell::new(0));
     // SAFETY: nothing reads or writes it.
     let staging = Staging { area, memory: unsafe { Buffer::from_raw(0, area.bytes()) }, source: &copies };
-    let cpu = CpuHelp { most_pairs: layer.geometry.cpu_pairs, fixed_share: None, busy_ns: &|| busy_ns.get() };
+    let cpu = CpuHelp {
+        most_pairs: layer.geometry.cpu_pairs,
+        fixed_share: None,
+        busy_ns: &|| busy_ns.get(),
+        is_aborted: &|| truth.is_none(),
+    };
     let (place, pairs) = (|expert| layer.place(expert), routings[0].iter().sum::<u32>() as usize);
     let mut pass = StagedExperts::new(staging, cpu, rates, &place, pairs);
     let run_bank = |uses: &Vec<u32>| {
@@ -146,8 +152,9 @@ fn large_pass(
             (layer.on_card..uses.len()).filter(|expert| uses[*expert] > 0 && !computed.contains(expert));
         let on_cpu = Vec::from_iter(left.map(|expert| uses[expert]));
         assert!(on_cpu.iter().sum::<u32>() as usize <= layer.geometry.cpu_pairs);
-        busy_ns.set(busy_ns.get() + cpu_ns(&on_cpu, truth) as u64);
-        (computed, cpu_ns(&on_cpu, truth))
+        let order_ns = truth.map_or(0.0, |truth| cpu_ns(&on_cpu, truth));
+        busy_ns.set(busy_ns.get() + order_ns as u64);
+        (computed, order_ns)
     };
     routings.iter().map(run_bank).collect()
 }
@@ -181,7 +188,7 @@ fn the_split_is_within_a_tenth_of_the_best_for_any_link_and_any_window() {
                     routings.iter().map(|uses| small_window_ns(layer, uses, costs)).sum()
                 } else {
                     let rates = &mut Rates::new(&[layer.bank], &layer.geometry, f64::from(link) * 1e9);
-                    let [_, learned] = [(); 2].map(|()| large_pass(layer, rates, costs, &routings, 0));
+                    let [_, learned] = [(); 2].map(|()| large_pass(layer, rates, Some(costs), &routings, 0));
                     learned.iter().map(|(staged, cpu_ns)| cpu_ns.max(staged.len() as f32 * costs.link)).sum()
                 };
                 let best_ns: f32 = routings.iter().map(|uses| layer.best_ns(uses, costs)).sum();
@@ -205,10 +212,20 @@ fn only_routed_experts_move_unless_the_link_is_idle_and_they_are_likely() {
         // The topic changes from one bank to the next.
         let mut routings = vec![layer.route(tokens, 1); 7];
         routings[6][layer.on_card..layer.on_card + 48].fill(0);
-        let (staged, _) = large_pass(&layer, rates, costs, &routings, idle_steps).remove(6);
+        let (staged, _) = large_pass(&layer, rates, Some(costs), &routings, idle_steps).remove(6);
         (staged.iter().filter(|&&expert| routings[6][expert] == 0).count(), staged.len())
     };
     assert!(matches!(staged_for(2048, 0), (0, 1..)) && matches!(staged_for(20, 100), (0, 1..)));
     // The ring holds twelve.
     assert!(matches!(staged_for(2048, 100), (1..=12, 13..)));
+}
+
+#[test]
+fn an_aborted_pass_leaves_the_split_as_it_was() {
+    let [layer, ..] = Layer::all().map(|layer| layer.with_cores(6));
+    let (costs, routings) = (Some(layer.costs(25.0, [45.0, 180.0])), vec![layer.route(1024, 1); 48]);
+    let rates = &mut Rates::new(&[layer.bank], &layer.geometry, 25e9);
+    let before = large_pass(&layer, rates, costs, &routings, 0).remove(47);
+    large_pass(&layer, rates, None, &routings, 0);
+    assert_eq!(large_pass(&layer, rates, costs, &routings, 0)[0], before);
 }
