@@ -233,6 +233,7 @@ fn slips_with_two_readings_stay_text() {
         (Form::MiniMax, format!("{minimax}<parameter name=\"texta>b</parameter>\n</invoke>")),
         (Form::MiniMax, format!("{minimax}<parameter name=\"text\">a</parameter></parameter>\n</invoke>")),
         (Form::Gemma, "<|tool_call>call:f{map:{a:1},count:2}}<tool_call|>".into()),
+        (Form::Glm, r#"<tool_call>f{"text": "a"}{"count": 1}</tool_call>"#.into()),
         (Form::Gemma, "<|tool_call>call:n ow{}<tool_call|>".into()),
     ] {
         let read = Request::new(form.template(), &with_tools()).parts(&format!("{}{answer}", form.opening()));

@@ -118,6 +118,8 @@ impl JsonCall {
         let (before, is_on_new_line) = (cursor.at, cursor.gap()?.contains('\n'));
         self.at = match cursor.next()? {
             Tag::EndCall => cursor.at,
+            // A second object after a name may hold further arguments.
+            Tag::Text(_) if self.is_after_name => return Ok(None),
             Tag::Call | Tag::End(_) | Tag::Text('{') if self.is_opened => before,
             Tag::Text(first) if self.is_opened && is_on_new_line && first.is_alphabetic() => before,
             _ => return Ok(None),

@@ -210,7 +210,10 @@ impl XmlCall {
         if self.given.is_empty() {
             self.separator = text[self.at..cursor.tag_start].into();
         }
-        let has_damaged_start = matches!(self.tags.key_form, KeyForm::Element { close, .. } if text[..cursor.at].ends_with(close));
+        let has_damaged_start = match self.tags.key_form {
+            KeyForm::Element { close, .. } => text[..cursor.at].ends_with(close),
+            KeyForm::Bare | KeyForm::Quoted => false,
+        };
         let is_separated = has_damaged_start && text[cursor.at..].starts_with(&self.separator);
         let start = cursor.at + if is_separated { self.separator.len() } else { 0 };
         (self.at, self.closes_itself) = (start, false);
@@ -261,6 +264,10 @@ impl XmlCall {
         let starts_line = is_inline || strip_last_line_break(so_far).is_some();
         let may_have_ended =
             if self.tags.frames_values { starts_line } else { so_far.ends_with(&self.separator) };
+        let opens_value = match self.tags.key_form {
+            KeyForm::Element { value_open, .. } => text[self.at..cursor.at] == *value_open,
+            KeyForm::Bare | KeyForm::Quoted => false,
+        };
         match tag {
             Tag::Text(_) | Tag::End(_) => {
                 self.at += 1;
@@ -279,11 +286,7 @@ impl XmlCall {
                 (value.start, self.at) = (cursor.at, cursor.at);
                 return Ok(false);
             }
-            Tag::Element
-                if so_far.is_empty()
-                    && !value.has_damaged_start
-                    && matches!(self.tags.key_form, KeyForm::Element { value_open, .. } if text[self.at..cursor.at] == *value_open) =>
-            {
+            Tag::Element if opens_value && so_far.is_empty() && !value.has_damaged_start => {
                 (value.start, self.at, value.has_damaged_start) = (cursor.at, cursor.at, true);
                 return Ok(false);
             }
@@ -362,9 +365,12 @@ impl XmlCall {
         let is_own = match cursor.peek()? {
             Tag::Parameter(key) if self.may_follow(value, key) => starts_line || is_unmatched,
             Tag::Parameter(_) => starts_line && is_unmatched,
-            Tag::Text(_) => { cursor }
-                .damaged_key()?
-                .is_some_and(|key| self.listed_keys.contains(self.key(key)) && self.may_follow(value, key)),
+            Tag::Text(_) => {
+                let mut ahead = cursor;
+                ahead.damaged_key()?.is_some_and(|key| {
+                    self.listed_keys.contains(self.key(key)) && self.may_follow(value, key)
+                })
+            }
             _ => (starts_line || is_unmatched) && self.call_end(cursor)?.is_some(),
         };
         Ok(is_own.then_some(cursor.at))
