@@ -1,8 +1,6 @@
 //! What is checked before a download, from the model's headers alone: that Terrace supports the model, and that
 //! this machine's memory holds it.
 
-use std::path::Path;
-
 use anyhow::{Context, Result, anyhow, ensure};
 use terrace_engine::{Bytes, Estimate, Hardware, PleIo, Settings, estimate};
 use terrace_fetch::{Error as FetchError, Headers, Library, Located};
@@ -30,8 +28,7 @@ pub async fn locate(
 
 /// Nobody should be sent to find a projector for a model that cannot use one.
 fn check_architecture_sees(headers: &Headers) -> Result<()> {
-    // The architecture is checked before the projector's file is opened, so none is named.
-    match Model::open(headers.path()).and_then(|model| model.with_projector(Path::new(""))) {
+    match Model::open(headers.path()).and_then(|model| model.check_can_see()) {
         Err(error) if matches!(error.problem, Problem::NoVision { .. }) => {
             Err(reworded(headers, &error.into()))
         }

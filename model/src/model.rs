@@ -63,9 +63,14 @@ impl Model {
         Ok(Self { files, ngrams: ngrams.transpose()?, gguf, spec, sources, projector: None })
     }
 
+    /// Refuses a model that no projector would let read pictures.
+    pub fn check_can_see(&self) -> Result<()> {
+        architecture::qwen3vl::check_model(&self.gguf, &self.spec)
+    }
+
     /// Adds the vision tower of an `mmproj` file. It reads the header only.
     pub fn with_projector(mut self, path: &Path) -> Result<Self> {
-        architecture::qwen3vl::check_model(&self.gguf, &self.spec)?;
+        self.check_can_see()?;
         let projector =
             architecture::qwen3vl::build(&Gguf::open_in(&mut self.files, path)?, self.spec.hidden)?;
         self.spec.tower = Some(projector.tower.clone());

@@ -37,7 +37,7 @@ pub fn upright_size(bytes: &[u8]) -> Result<(u32, u32), Error> {
 /// Decodes all of a file, to find any damage.
 pub fn check(bytes: &[u8]) -> Result<(), Error> {
     let _turn = DECODING.lock().unwrap_or_else(PoisonError::into_inner);
-    catching(|| Header::read(bytes)?.decode().map(drop))
+    catching(|| Header::read(bytes)?.check())
 }
 
 /// `shrink` gets the picture upright and on white.

@@ -30,7 +30,8 @@ impl From<ImageError> for Error {
 
 pub struct Header<'a> {
     decoder: Box<dyn ImageDecoder + 'a>,
-    jpeg: Option<jpeg::Frame<'a>>,
+    /// The file, if it is a JPEG.
+    jpeg: Option<&'a [u8]>,
     pub orientation: Orientation,
 }
 
@@ -52,10 +53,11 @@ impl<'a> Header<'a> {
         if decoder.total_bytes() > MOST_DECODED_BYTES {
             return Err(Error::TooLargeDecoded(decoder.total_bytes()));
         }
-        let (mut jpeg, mut buffer_bytes) = (None, 0);
+        let mut buffer_bytes = 0;
         let orientation = match format {
             ImageFormat::Jpeg => {
-                buffer_bytes = jpeg.insert(jpeg::Frame::read(bytes).ok_or_else(incomplete)?).buffer_bytes();
+                buffer_bytes =
+                    jpeg::buffer_bytes(bytes, pixels).ok_or(Error::Damaged("it has no scan".into()))?;
                 decoder.orientation().ok()
             }
             ImageFormat::WebP => {
@@ -71,7 +73,7 @@ impl<'a> Header<'a> {
         decoder.set_limits(allowing(spare_bytes.ok_or(Error::TooLargeToDecode)?))?;
         Ok(Self {
             decoder: Box::new(decoder),
-            jpeg,
+            jpeg: (format == ImageFormat::Jpeg).then_some(bytes),
             orientation: orientation.unwrap_or(Orientation::NoTransforms),
         })
     }
@@ -87,15 +89,18 @@ impl<'a> Header<'a> {
 
     /// Of an animation, the first frame counts.
     pub fn decode(self) -> Result<DynamicImage, Error> {
-        if self.jpeg.is_some_and(|frame| !frame.is_whole()) {
-            return Err(incomplete());
-        }
         Ok(DynamicImage::from_decoder(self.decoder)?)
     }
-}
 
-fn incomplete() -> Error {
-    Error::Damaged("the JPEG file lacks a part of its picture".into())
+    /// Decodes all of the file, to find any damage.
+    pub fn check(self) -> Result<(), Error> {
+        match self.jpeg {
+            Some(file) => {
+                jpeg::check(file).map_err(|error| Error::Damaged(error.to_string().replace('"', "")))
+            }
+            None => self.decode().map(drop),
+        }
+    }
 }
 
 fn allowing(bytes: u64) -> Limits {

@@ -148,9 +148,10 @@ fn a_jpeg_file_must_have_the_data_for_its_blocks() {
         repeated(2),
         reframed(&whole, 0xc0, [8192, 8192], &[0x11; 3]),
         reframed(&whole, 0xc2, [4096, 4096], &[0x11; 3]),
+        whole[..length - 2].into(),
     ];
     for (index, bytes) in damaged.into_iter().enumerate() {
-        assert!(open(bytes).is_err_and(|error| error.to_string().contains("lacks a part")), "file {index}");
+        assert!(matches!(open(bytes), Err(Error::Damaged(_))), "file {index}");
     }
 }
 

@@ -162,13 +162,12 @@ fn a_bad_picture_is_refused_with_its_cause_but_ends_no_conversation() {
 }
 
 #[test]
-fn a_bad_picture_is_named_and_refused_anywhere_after_the_assistants_last_turn() {
+fn a_bad_picture_is_named_and_refused_until_the_user_speaks_again() {
     let server = start(MODELS[0], Device::Host, QWEN_TEMPLATE);
     let calls = ["a", "b"].map(|id| json!({"type": "tool_use", "id": id, "name": "shot", "input": {}}));
     let results = |first: Value, second: Value| {
         let result = |id, part| json!({"type": "tool_result", "tool_use_id": id, "content": [part]});
-        let content =
-            json!([result("a", first), result("b", second), {"type": "text", "text": "A reminder."}]);
+        let content = json!([result("a", first), result("b", second)]);
         json!([said("user", [cut_square()]), said("assistant", calls.clone()), said("user", content)])
     };
     let third = said("user", [square(), square(), cut_square(), square()]);
@@ -186,7 +185,14 @@ fn a_bad_picture_is_named_and_refused_anywhere_after_the_assistants_last_turn() 
     ] {
         assert_refuses(&server, "/v1/messages", json!({"messages": messages, "max_tokens": 1}), 400, cause);
     }
-    assert!(prompt(&server, results(square(), square())).contains("[image omitted: it is damaged"));
+    let omitted =
+        |messages: Value| prompt(&server, messages).matches("[image omitted: it is damaged").count();
+    assert_eq!(omitted(results(square(), square())), 1);
+    // After a refusal, an agent sends the same again with the user's next words.
+    for (mut messages, damaged) in [(results(cut_square(), square()), 2), (json!([third]), 1)] {
+        messages.as_array_mut().unwrap().push(said("user", "Go on."));
+        assert_eq!(omitted(messages), damaged);
+    }
 }
 
 #[test]

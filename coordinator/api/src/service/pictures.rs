@@ -1,7 +1,8 @@
 //! The pictures in a conversation: which of them the model sees, and their tokens in the prompt.
 //!
-//! A picture is *new* if it comes after the assistant's last finished turn. A bad new picture is refused. An agent
-//! cannot take an older one out of its history, so there the model reads the cause, and the conversation goes on.
+//! A picture is *new* if it is in the user's message or in the tools' results that the conversation ends with. A bad new
+//! picture is refused. An agent cannot take an older one out of its history, so there the model reads the cause, and the
+//! conversation goes on.
 
 use std::mem::replace;
 use std::sync::Arc;
@@ -93,7 +94,7 @@ impl Album {
                 }
             }
         }
-        limits::check("pictures after the assistant's last turn", self.new_calls.len(), limits::PICTURES)?;
+        limits::check("pictures in the latest turn", self.new_calls.len(), limits::PICTURES)?;
         model.check_text_bytes(chat.encoded_len())?;
         if !own.is_empty() {
             // The parsed chat will wait outside its lane, which has accounted for it so far.
@@ -178,11 +179,19 @@ pub fn replace_by_placeholders(parts: &mut [v1::Part]) {
     parts.iter_mut().filter_map(picture_mut).for_each(|kind| *kind = Kind::Unreadable("image".into()));
 }
 
-/// A last message of the assistant without calls is a prefill: the start of its answer, and no finished turn.
+/// System messages do not count. Nor does a last one of the assistant without calls, which is the start of its answer.
 fn first_new_message(messages: &[v1::Message]) -> usize {
-    let may_be_prefill = messages.last().is_some_and(|last| last.tool_calls.is_empty());
-    let finished = &messages[..messages.len() - usize::from(may_be_prefill)];
-    finished.iter().rposition(|message| message.role() == Role::Assistant).map_or(0, |index| index + 1)
+    let is_prefill = |last: &v1::Message| last.role() == Role::Assistant && last.tool_calls.is_empty();
+    let finished = &messages[..messages.len() - usize::from(messages.last().is_some_and(is_prefill))];
+    let mut backwards =
+        finished.iter().map(v1::Message::role).enumerate().rev().filter(|&(_, role)| role != Role::System);
+    match backwards.next() {
+        Some((last, Role::User)) => last,
+        Some((last, Role::Tool)) => {
+            backwards.take_while(|&(_, role)| role == Role::Tool).last().map_or(last, |(first, _)| first)
+        }
+        _ => messages.len(),
+    }
 }
 
 fn hide_pictures_in_reasoning(message: &mut v1::Message) {
