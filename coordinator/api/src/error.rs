@@ -123,10 +123,15 @@ impl Error {
         Class { http, grpc, name }
     }
 
+    /// An agent is to shorten its conversation.
+    pub(crate) fn is_overflow(&self) -> bool {
+        matches!(self, Self::Overflow { .. } | Self::Text(TextError::TooLongToRender(_)))
+    }
+
     /// The `code` of OpenAI's error object, where its clients act on one.
     pub(crate) fn code(&self) -> Option<&'static str> {
         match self {
-            Self::Overflow { .. } => Some("context_length_exceeded"),
+            _ if self.is_overflow() => Some("context_length_exceeded"),
             Self::PreviousNotStored(_) => Some("previous_response_not_found"),
             Self::NoThread => Some("thread_not_found"),
             Self::Unauthenticated => Some("invalid_api_key"),
@@ -181,5 +186,17 @@ impl From<TextError> for Error {
 impl From<Error> for tonic::Status {
     fn from(error: Error) -> Self {
         Self::new(error.class().grpc, error.to_string())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_conversation_that_is_too_long_for_its_template_has_the_code_of_an_overflow() {
+        let errors =
+            [TextError::TooLongToRender, TextError::Template].map(|kind| Error::from(kind("why".into())));
+        assert_eq!(errors.map(|error| error.code()), [Some("context_length_exceeded"), None]);
     }
 }

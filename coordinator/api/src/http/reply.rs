@@ -59,7 +59,7 @@ pub async fn generate<D: Dialect>(
             let answers = choices.collect().await?;
             off_the_runtime(move || Ok(Json(dialect.whole(answers)).into_response())).await
         }
-        Err(error @ Error::Overflow { .. }) if streamed && D::STREAMS_OVERFLOW => {
+        Err(error) if error.is_overflow() && streamed && D::STREAMS_OVERFLOW => {
             log.fail(&error);
             Ok(events(dialect, 0, stream::iter([Err(error)]).boxed()))
         }
