@@ -13,7 +13,7 @@ use terrace_residency::Residency;
 use crate::Settings;
 use crate::pipeline::Pipeline;
 use crate::requests::Requests;
-use crate::states::StateSlot;
+use crate::states::{State, StateSlot};
 
 /// A state slot stays lent for this many windows after its last use, since drafts come in bursts.
 const STATE_PATIENCE_WINDOWS: u64 = 64;
@@ -207,14 +207,17 @@ impl Loans {
         self.ranges(loan).any(|(stage, range)| residency.has_slots_in(stage, &range))
     }
 
+    fn state_displaces_experts(&self, state: &State, residency: &Residency) -> bool {
+        state.iter().any(|slot| self.displaces_experts(Loan::State(slot.index() as usize), residency))
+    }
+
     /// The parking memory has the state that ends with this slot, so the stages need no snapshot of it where experts could be.
     pub fn state_parked(&self, slot: u32, requests: &mut Requests, residency: &Residency) {
-        let displaces =
-            |slot: &StateSlot| self.displaces_experts(Loan::State(slot.index() as usize), residency);
+        let is_parked = |state: &State| state.last().map(StateSlot::index) == Some(slot);
         requests
             .states
             .snapshots
-            .evict(|state| state.last().map(StateSlot::index) == Some(slot) && state.iter().any(displaces));
+            .evict_parked(|state| is_parked(state) && self.state_displaces_experts(state, residency));
     }
 
     /// Counts a window. Now and then it evicts the cached prefixes that have kept experts off the stages for long
@@ -230,7 +233,7 @@ impl Loans {
                 requests.pool.evict_idle(mark, |page| self.displaces_experts(Loan::Page(page), residency));
             }
             let cached = requests.pool.prefixes();
-            requests.states.trim(&cached, |slot| self.displaces_experts(Loan::State(slot), residency));
+            requests.states.snapshots.trim(&cached, |state| self.state_displaces_experts(state, residency));
         }
     }
 }

@@ -207,15 +207,10 @@ impl<Id: Copy + Default + Ord + From<u32> + Into<usize>> PagePool<Id> {
         prefix
     }
 
-    /// Takes the page with this key out of the prefix cache. Returns the prefix that ended with it.
-    pub fn remove(&mut self, key: &Key) -> Option<Prefix> {
-        let (page, prefix) = self.get(key)?;
-        if self.pages[page.into()].references > 0 {
-            self.uncache(page)
-        } else {
-            self.evict(page)
-        }
-        Some(prefix)
+    /// Takes the page with this key out of the prefix cache, if it is there.
+    pub fn remove(&mut self, key: &Key) {
+        let Some((page, _)) = self.get(key) else { return };
+        if self.pages[page.into()].references > 0 { self.uncache(page) } else { self.evict(page) }
     }
 
     /// Lengthens a table whose pages are all published by the further full pages of `segments`, as far as there is room.

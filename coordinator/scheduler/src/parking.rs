@@ -72,7 +72,7 @@ impl Parking {
         let places = Settings::snapshot_slots(settings.sliding_pages);
         Self {
             pool: PagePool::new(settings.parked_pages),
-            snapshots: Snapshots::new(),
+            snapshots: Snapshots::new(0),
             free_states: (0..settings.parked_states / places)
                 .rev()
                 .map(|block| (block * places) as u32)

@@ -64,7 +64,7 @@ impl Requests {
             pool: PagePool::on_stages(settings),
             states: StatePool::new(settings),
             parking: Parking::new(settings),
-            tails: Tails::new(settings.parallel),
+            tails: Tails::new(settings),
             embeddings: Embeddings::new(settings),
             counts: RequestCounts::default(),
             parallel: settings.parallel,
@@ -145,7 +145,8 @@ impl Requests {
         let (prompt_tokens, turns) = (sequence.prompt_tokens(), &sequence.turn_boundaries);
         let (cached_tokens, has_states) = (pages * PAGE_TOKENS, self.states.has_states());
         if let Some(tail) = self.tails.find(skippable, &shared.prefixes, &self.pool, &self.states) {
-            let wanted = || Checkpoints::behind_tail(prompt_tokens, turns, cached_tokens);
+            let wanted =
+                || Checkpoints::behind_tail(prompt_tokens, turns, cached_tokens, self.tails.has_parking);
             let checkpoints = has_states.then(wanted).unwrap_or_default();
             // It must not skip a snapshot that later prompts will need.
             if (cached_tokens..checkpoints.next_after(cached_tokens).unwrap_or(usize::MAX))

@@ -3,6 +3,8 @@
 //! A KV cache can be cut back to any page, but a recurrent state cannot. So a prompt resumes only where an earlier
 //! one left a snapshot, and the skill is to leave one wherever a later prompt is likely to diverge.
 
+use std::collections::HashSet;
+
 use terrace_ids::PAGE_TOKENS;
 
 use crate::pages::Prefix;
@@ -15,6 +17,8 @@ const NEAR_TOKENS: usize = 2 * PAGE_TOKENS;
 /// Why a snapshot was taken. A later reason outlasts an earlier one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Reason {
+    /// A request has ended here, inside a page. See [`crate::tails`].
+    Tail,
     /// A running request has got this far.
     Progress,
     /// A prompt ends here, so the conversation's next prompt goes on from here.
@@ -55,11 +59,16 @@ impl Checkpoints {
         Self(wanted)
     }
 
-    /// For a prompt that goes on from a tail, with its last snapshot at `snapshot_tokens`. The next prompt will probably
-    /// take a tail too. So that snapshot serves for this one's end if it is near, and a short turn is one chunk.
-    pub fn behind_tail(prompt_tokens: usize, turn_boundaries: &[usize], snapshot_tokens: usize) -> Self {
+    /// For a prompt that goes on from a tail, with its last snapshot at `snapshot_tokens`. If its answer will park
+    /// snapshots, that one serves for the prompt's end too while it is near, so that a short turn is one chunk.
+    pub fn behind_tail(
+        prompt_tokens: usize,
+        turn_boundaries: &[usize],
+        snapshot_tokens: usize,
+        parks: bool,
+    ) -> Self {
         let mut wanted = Self::new(prompt_tokens, turn_boundaries, snapshot_tokens, snapshot_tokens);
-        if snapshot_tokens > 0 && prompt_tokens <= snapshot_tokens + NEAR_TOKENS {
+        if parks && snapshot_tokens > 0 && prompt_tokens <= snapshot_tokens + NEAR_TOKENS {
             wanted.0.retain(|&(_, reason)| reason != Reason::PromptEnd);
             wanted.0.push((snapshot_tokens, Reason::PromptEnd));
         }
@@ -83,8 +92,6 @@ enum Rank {
     Superseded,
     /// At an earlier turn of a conversation that has moved on. It serves a user who edits that turn.
     EarlierTurn,
-    /// The state of a [tail](crate::tails), which saves only the tokens after an earlier snapshot.
-    Tail,
     Current,
 }
 
@@ -98,29 +105,37 @@ struct Snapshot<T> {
 
 /// The snapshots of one tier, each in a `T`: state slots on the stages, or a block of the parking memory.
 pub(crate) struct Snapshots<T> {
-    /// In the order of eviction: by rank, and within a rank least recently used first.
+    /// By rank, and within a rank least recently used first.
     entries: Vec<Snapshot<T>>,
+    /// This many of the last, not counting tails', are *protected*: they are evicted only after all others.
+    protected: usize,
 }
 
 impl<T> Snapshots<T> {
-    pub fn new() -> Self {
-        Self { entries: Vec::new() }
+    pub fn new(protected: usize) -> Self {
+        Self { entries: Vec::new(), protected }
     }
 
-    pub fn len(&self) -> usize {
-        self.entries.len()
+    pub fn clear(&mut self) {
+        self.entries.clear();
     }
 
-    /// How many snapshots come before the `protected` best in the order of eviction. No tail's is among the best.
-    pub fn unprotected(&self, protected: usize) -> usize {
-        let to_last_tail =
-            self.entries.iter().rposition(|entry| entry.rank == Rank::Tail).map_or(0, |at| at + 1);
-        self.entries.len().saturating_sub(protected).max(to_last_tail)
+    /// For each entry, whether it is protected.
+    fn protection(&self) -> Vec<bool> {
+        let mut are_protected = vec![false; self.entries.len()];
+        let best = (0..self.entries.len()).rev().filter(|&index| self.entries[index].reason != Reason::Tail);
+        best.take(self.protected).for_each(|index| are_protected[index] = true);
+        are_protected
     }
 
-    /// In the order of eviction.
     pub fn holders(&self) -> impl Iterator<Item = &T> {
         self.entries.iter().map(|entry| &entry.holder)
+    }
+
+    pub fn unprotected_holders(&self) -> impl Iterator<Item = &T> {
+        self.holders()
+            .zip(self.protection())
+            .filter_map(|(holder, is_protected)| (!is_protected).then_some(holder))
     }
 
     pub fn get(&self, prefix: Prefix) -> Option<&T> {
@@ -133,31 +148,36 @@ impl<T> Snapshots<T> {
         self.entries.push(Snapshot { prefix, pages, reason, rank: Rank::Current, holder });
     }
 
-    /// Adds the state of the tail that ends `prefix`. No sequence's path leads through it.
-    pub fn insert_tail(&mut self, prefix: Prefix, holder: T) {
-        self.place(Snapshot {
-            prefix,
-            pages: usize::MAX,
-            reason: Reason::Progress,
-            rank: Rank::Tail,
-            holder,
-        });
+    /// Adds the state of the tail that ends `prefix`. No sequence's path leads through it. It may outlast a current
+    /// snapshot only if those `are_parked`, since losing one costs far more.
+    pub fn insert_tail(&mut self, prefix: Prefix, holder: T, are_parked: bool) {
+        let rank = if are_parked { Rank::Current } else { Rank::EarlierTurn };
+        self.place(Snapshot { prefix, pages: usize::MAX, reason: Reason::Tail, rank, holder });
     }
 
     pub fn remove(&mut self, prefix: Prefix) -> Option<T> {
         self.entries.extract_if(.., |entry| entry.prefix == prefix).next().map(|entry| entry.holder)
     }
 
-    /// Removes the first snapshot, in the order of eviction, whose holder `may_go`.
+    /// Removes the first snapshot whose holder `may_go`, and an unprotected one if it can.
     pub fn evict(&mut self, may_go: impl Fn(&T) -> bool) -> Option<T> {
-        let index = self.entries.iter().position(|entry| may_go(&entry.holder))?;
-        Some(self.entries.remove(index).holder)
+        let are_protected = self.protection();
+        let candidates = (0..self.entries.len()).filter(|&index| may_go(&self.entries[index].holder));
+        candidates.min_by_key(|&index| are_protected[index]).map(|index| self.entries.remove(index).holder)
     }
 
-    /// Keeps the snapshots that `stays` accepts. It gets each one's place in the order of eviction too.
-    pub fn retain(&mut self, mut stays: impl FnMut(usize, Prefix, &T) -> bool) {
-        let mut places = 0..;
-        self.entries.retain(|entry| places.next().is_some_and(|at| stays(at, entry.prefix, &entry.holder)));
+    /// Removes the snapshots whose holders `may_go`, but no tail's.
+    pub fn evict_parked(&mut self, may_go: impl Fn(&T) -> bool) {
+        self.entries.retain(|entry| entry.reason == Reason::Tail || !may_go(&entry.holder));
+    }
+
+    /// Of the snapshots whose holders `may_go`, keeps only the protected ones and the tails' that end a `cached` prefix.
+    pub fn trim(&mut self, cached: &HashSet<Prefix>, may_go: impl Fn(&T) -> bool) {
+        let mut are_protected = self.protection().into_iter();
+        self.entries.retain(|entry| {
+            let is_valued = are_protected.next() == Some(true) || entry.reason == Reason::Tail;
+            is_valued && cached.contains(&entry.prefix) || !may_go(&entry.holder)
+        });
     }
 
     /// Ranks anew the snapshots along `path`, for a sequence that resumes at its end or takes a snapshot there.
@@ -172,7 +192,7 @@ impl<T> Snapshots<T> {
                 _ if wanted.is_some() || entry.pages == path.len() => Rank::Current,
                 Reason::Fork => Rank::Current,
                 Reason::Turn => Rank::EarlierTurn,
-                Reason::PromptEnd | Reason::Progress => Rank::Superseded,
+                Reason::PromptEnd | Reason::Progress | Reason::Tail => Rank::Superseded,
             };
             self.place(entry);
         }

@@ -4,7 +4,6 @@
 //! In a model with sliding windows a slot holds one KV page of those layers instead, and the *state* at a position is
 //! the few pages that a window can still see. Like a recurrent state it cannot be cut back, so it has snapshots too.
 
-use std::collections::HashSet;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -48,7 +47,7 @@ pub(crate) type State = Vec<StateSlot>;
 pub(crate) struct StatePool {
     slots: Vec<StateSlot>,
     pub snapshots: Snapshots<State>,
-    /// These two are as in `Settings`. The `parallel` best snapshots are *protected*: they never give up their slots to
+    /// These two are as in `Settings`. The `parallel` best snapshots are protected, and never give up their slots to
     /// recurrent windows that are started ahead.
     sliding_pages: usize,
     parallel: usize,
@@ -57,7 +56,7 @@ pub(crate) struct StatePool {
 impl StatePool {
     pub fn new(&Settings { state_slots, sliding_pages, parallel, .. }: &Settings) -> Self {
         let slots = (0..state_slots as u32).map(StateSlot::new).collect();
-        Self { slots, snapshots: Snapshots::new(), sliding_pages, parallel }
+        Self { slots, snapshots: Snapshots::new(parallel), sliding_pages, parallel }
     }
 
     /// Whether a sequence has a state, and so resumes only from a snapshot.
@@ -102,35 +101,29 @@ impl StatePool {
         self.slots.iter().map(|slot| slot.references() > 0)
     }
 
-    /// Of the snapshots whose slots `may_go`, keeps only the protected ones at the end of a `cached` prefix.
-    pub fn trim(&mut self, cached: &HashSet<Prefix>, may_go: impl Fn(usize) -> bool) {
-        let unprotected = self.snapshots.unprotected(self.parallel);
-        self.snapshots.retain(|place, prefix, state| {
-            !state.iter().any(|slot| may_go(slot.index() as usize))
-                || place >= unprotected && cached.contains(&prefix)
-        });
-    }
-
     /// Whether `take` can give this many slots, by evicting every snapshot if need be.
     pub fn can_take(&self, slots: usize) -> bool {
-        slots == 0 || slots <= self.obtainable(self.snapshots.len()).len()
+        slots == 0 || slots <= self.obtainable(self.snapshots.holders()).len()
     }
 
     /// How many recurrent states a window may write, by evicting every snapshot if need be.
     pub fn available(&self) -> usize {
-        if self.is_recurrent() { self.obtainable(self.snapshots.len()).len() } else { usize::MAX }
+        if self.is_recurrent() { self.obtainable(self.snapshots.holders()).len() } else { usize::MAX }
     }
 
     /// The same for a window that is started ahead. This spares the protected snapshots.
     pub fn spare(&self) -> usize {
-        let unprotected = self.snapshots.unprotected(self.parallel);
-        if self.is_recurrent() { self.obtainable(unprotected).len() } else { usize::MAX }
+        if self.is_recurrent() {
+            self.obtainable(self.snapshots.unprotected_holders()).len()
+        } else {
+            usize::MAX
+        }
     }
 
-    /// The free slots, and those that evicting the first `snapshots` would free.
-    fn obtainable(&self, snapshots: usize) -> Vec<u32> {
+    /// The free slots, and those that evicting these `snapshots` would free.
+    fn obtainable<'a>(&self, snapshots: impl Iterator<Item = &'a State>) -> Vec<u32> {
         let mut references: Vec<_> = self.slots.iter().map(StateSlot::references).collect();
-        for slot in self.snapshots.holders().take(snapshots).flatten() {
+        for slot in snapshots.flatten() {
             references[slot.index() as usize] -= 1;
         }
         (0..).zip(references).filter_map(|(index, references)| (references == 0).then_some(index)).collect()
@@ -142,7 +135,7 @@ impl StatePool {
             if let Some(free) = self.slots.iter().find(|slot| slot.references() == 0) {
                 return Some(free.clone());
             }
-            let idle = self.obtainable(self.snapshots.len());
+            let idle = self.obtainable(self.snapshots.holders());
             self.snapshots.evict(|state| state.iter().any(|slot| idle.contains(&slot.index())))?;
         }
     }
@@ -170,7 +163,7 @@ mod tests {
     #[test]
     fn a_snapshot_gives_up_its_slot_only_when_nobody_reads_it() {
         let slots = vec![StateSlot::new(0)];
-        let mut states = StatePool { slots, snapshots: Snapshots::new(), sliding_pages: 0, parallel: 1 };
+        let mut states = StatePool { slots, snapshots: Snapshots::new(1), sliding_pages: 0, parallel: 1 };
         let (state, path) = (vec![states.take().unwrap()], [Prefix(1)]);
         states.snapshot(&path, &Checkpoints::default(), Reason::PromptEnd, &state);
         assert!(states.available() == 0 && states.take().is_none());

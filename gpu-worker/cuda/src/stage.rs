@@ -20,8 +20,10 @@ use crate::issue::Issuer;
 
 /// The link's rate is measured on this much.
 const PULL_PROBE_BYTES: usize = 16 << 20;
-/// And again for this long, since a card that has been idle may have slowed its link to save power.
+/// The probe is repeated for this long, since a card that has been idle may have slowed its link to save power.
 const PULL_PROBE_TIME: Duration = Duration::from_millis(100);
+/// The first round may take all that time, while the driver loads the kernel.
+const PULL_PROBE_ROUNDS: u32 = 3;
 
 /// Where the stream waits for helpers, each depth of proposals needs graphs of its own. They are made for up to this many
 /// sequences.
@@ -300,7 +302,9 @@ impl StageRunner for CudaStage {
             Range::default(),
         ];
         let (mut best, first_began) = (0.0, Instant::now());
-        while first_began.elapsed() < PULL_PROBE_TIME {
+        for _ in
+            (0..).take_while(|&round| round < PULL_PROBE_ROUNDS || first_began.elapsed() < PULL_PROBE_TIME)
+        {
             let began = Instant::now();
             // SAFETY: the scratch memory is that large and idle, and the caller vouches for the source.
             unsafe { stream.launch(kernels, copy_ranges(ranges))? };

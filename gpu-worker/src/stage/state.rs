@@ -32,7 +32,7 @@ pub struct Stage {
     pub(super) store: Option<Arc<Store>>,
     pub(super) pool: Buffer,
     pub encoder: Option<Encoder>,
-    /// A prefetch says that it has landed in this way, which some drivers cannot.
+    /// Whether the driver's stream writes work. A prefetch needs one to say that it has landed.
     pub signals_in_stream: bool,
     /// The masks that have arrived, for windows that are yet to be sampled.
     pub masks: Arc<Mutex<Vec<SequenceMasks>>>,

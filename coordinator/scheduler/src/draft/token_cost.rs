@@ -1,7 +1,7 @@
 //! What a further token adds to a decode window, learned by recursive least squares.
 //!
 //! The samples are *changes*: two windows in a row with different tokens, and the step in time as a share of their mean.
-//! A drift in load, hit rate or context length does not reach that.
+//! Slow drifts in load, hit rate or context length cancel in that share.
 
 /// For the tokens that count, and for the rejected drafts.
 type Pair = [f64; 2];
@@ -21,7 +21,8 @@ const STALL_SURPRISE: f64 = 0.3;
 /// In this many windows a change's weight falls to 1/e.
 const MEMORY_WINDOWS: f64 = 256.0;
 /// Only a change of size shows what a token costs. So for a few windows in each round the costs count as a standard
-/// deviation lower, and for a few as higher. That changes the size just where they are too uncertain to choose it.
+/// deviation lower, and for a few as higher. So another size is tried only if the uncertainty allows that it is
+/// the better one.
 const ROUND_WINDOWS: u64 = 32;
 const TRIAL_WINDOWS: u64 = 3;
 

@@ -9,7 +9,6 @@ use terrace_protocol::{Park, Parked};
 use super::Scheduler;
 use super::workers::{Presence, Worker};
 use crate::pipeline::{InFlightWindow, State};
-use crate::snapshots::Snapshots;
 use crate::{Action, RequestId};
 
 impl Scheduler {
@@ -37,7 +36,7 @@ impl Scheduler {
             WorkerId::Stage(_) => {
                 self.requests.ids().into_iter().for_each(|id| self.preempt(id));
                 self.requests.pool.clear_cache();
-                self.requests.states.snapshots = Snapshots::new();
+                self.requests.states.snapshots.clear();
                 for Park { id, .. } in std::mem::take(&mut self.requests.parking.unsent) {
                     for stage in 0..self.settings.geometry.stages {
                         self.requests.parked(stage, Parked { id, failed: true });

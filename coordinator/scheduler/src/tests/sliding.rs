@@ -39,7 +39,7 @@ fn one_chunk_leaves_a_snapshot_at_each_checkpoint() {
     assert_eq!(ask(rig, &text, &[400, 900]), 0);
     assert_eq!(rig.window_sizes()[0], 1500);
     let parting_at = |tokens: usize| [&text[..tokens], &toy::text(2, 30)].concat();
-    assert_eq!([1500, 1000, 500, 300].map(|tokens| ask(rig, &parting_at(tokens), &[])), [1408, 896, 384, 0]);
+    assert_eq!([1408, 1000, 500, 300].map(|tokens| ask(rig, &parting_at(tokens), &[])), [1408, 896, 384, 0]);
 }
 
 #[test]

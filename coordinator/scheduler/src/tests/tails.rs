@@ -73,7 +73,7 @@ fn windows_behind_a_stop_token_do_not_spoil_the_tail() {
 }
 
 #[test]
-fn keys_and_values_serve_as_far_as_the_tokens_agree_and_a_state_only_if_all_do() {
+fn keys_and_values_serve_as_far_as_the_tokens_agree_and_a_recurrent_state_only_if_all_do() {
     let cached_tokens = models(settings(1)).map(|settings| {
         let (rig, prompt) = (&mut Rig::new(settings, 1), &mut toy::text(1, 150));
         rig.converse_at_leisure(prompt);
@@ -81,7 +81,7 @@ fn keys_and_values_serve_as_far_as_the_tokens_agree_and_a_state_only_if_all_do()
         prompt.extend(toy::text(2, 20));
         rig.converse_at_leisure(prompt)
     });
-    assert_eq!(cached_tokens, [155, 128, 128]);
+    assert_eq!(cached_tokens, [155, 128, 155]);
 }
 
 #[test]
@@ -99,15 +99,32 @@ fn a_cancelled_request_leaves_a_tail_and_a_lost_stage_none() {
 }
 
 #[test]
-fn a_tail_serves_one_request_and_only_the_latest_are_kept() {
-    for settings in models(Settings { parallel: 2, ..settings(1) }) {
-        let rig = &mut Rig::new(settings, 1);
-        let mut prompts = [1, 2, 3].map(|seed| toy::text(seed, 150));
-        prompts.iter_mut().for_each(|prompt| _ = rig.converse_at_leisure(prompt));
-        assert_eq!([1, 0].map(|index| rig.converse_at_leisure(&mut prompts[index])), [159, 128]);
-        let twins = rig.submit_all([turn(&prompts[0], 5), turn(&prompts[0], 5)]);
+fn a_tail_serves_one_request() {
+    for settings in models(settings(1)) {
+        let (rig, prompt) = (&mut Rig::new(settings, 1), &mut toy::text(1, 150));
+        rig.converse_at_leisure(prompt);
+        let twins = rig.submit_all([turn(prompt, 5), turn(prompt, 5)]);
         rig.run();
-        assert_eq!([0, 1].map(|twin| rig.assert_answered(twins[twin], turn(&prompts[0], 5))), [169, 128]);
+        assert_eq!([0, 1].map(|twin| rig.assert_answered(twins[twin], turn(prompt, 5))), [159, 128]);
+    }
+}
+
+#[test]
+fn only_the_latest_tails_are_kept() {
+    let rig = &mut Rig::new(Settings { parallel: 1, ..settings(1) }, 1);
+    let mut prompts = [1, 2, 3, 4, 5].map(|seed| toy::text(seed, 150));
+    prompts.iter_mut().for_each(|prompt| _ = rig.converse_at_leisure(prompt));
+    assert_eq!([1, 0].map(|index| rig.converse_at_leisure(&mut prompts[index])), [159, 128]);
+}
+
+#[test]
+fn conversations_that_take_turns_keep_their_tails_among_the_snapshots_of_old_ones() {
+    for settings in models(settings(1)) {
+        let rig = &mut Rig::new(Settings { kv_pages: 64, ..settings }, 1);
+        (10..30).for_each(|seed| _ = rig.converse_at_leisure(&mut toy::text(seed, 150)));
+        let mut prompts = [1, 2].map(|seed| toy::text(seed, 150));
+        let rounds = [(); 3].map(|()| prompts.each_mut().map(|prompt| rig.converse_at_leisure(prompt)));
+        assert_eq!(rounds, [[0; 2], [159; 2], [169; 2]]);
     }
 }
 

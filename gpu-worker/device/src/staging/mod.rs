@@ -59,7 +59,7 @@ pub struct CpuHelp<'a> {
     pub fixed_share: Option<f32>,
     /// Its running total of work.
     pub busy_ns: &'a dyn Fn() -> u64,
-    /// From then on it serves no order, and the routing means nothing.
+    /// Once the window is aborted, the cpu-worker serves no order, and the routing means nothing.
     pub is_aborted: &'a dyn Fn() -> bool,
 }
 

@@ -75,10 +75,10 @@ impl Lanes for Avx512 {
             let first = permute_bytes(&first[..grid.entries()], low.0, high.0);
             let second = permute_bytes(&second[..grid.entries()], low.0, high.0);
             if grid.entry_words == 2 {
-                // Each byte is a word already.
+                // Each byte of a code has the four weights of one word.
                 return [Self(first), Self(second)];
             }
-            // A word is a whole code, so its bytes are joined: those of the even entries, and those of the odd ones.
+            // One word's weights take both bytes of a code, so those are joined: for the even entries, and for the odd.
             const ODD_BYTES: u64 = 0xaaaa_aaaa_aaaa_aaaa;
             [
                 Self(_mm512_mask_blend_epi8(ODD_BYTES, first, _mm512_slli_epi16::<8>(second))),
