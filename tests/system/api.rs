@@ -96,10 +96,9 @@ fn a_responses_stream_has_the_same_events_when_a_worker_is_killed(device: Device
         "input": "Paint.", "tools": [{"type": "function", "name": "paint", "parameters": parameters}],
         "tool_choice": {"type": "function", "name": "paint"}, "reasoning": {"max_tokens": 40}, "seed": 5, "stream": true,
     });
-    // This fills the prefix cache, whose count is in the last event.
-    let mut first_token = request.clone();
-    first_token["max_output_tokens"] = 1.into();
-    response_events(&server, &first_token).for_each(drop);
+    // This fills the prefix cache, whose count is in the last event. The answer ends beyond the prompt's last page, so its
+    // tail serves no later request.
+    response_events(&server, &request).for_each(drop);
     let calm: Vec<_> = response_events(&server, &request).collect();
     assert_eq!(calm.last().unwrap()["type"], "response.completed");
 
