@@ -146,6 +146,7 @@ impl Loans {
         residency: &mut Residency,
     ) -> bool {
         let is_idle = requests.count() == 0 && pipeline.windows.is_empty();
+        self.is_awaited &= !is_idle;
         let mut has_changed = self.page_changes != requests.pool.changes();
         if has_changed {
             (self.page_changes, self.pages_end) = (requests.pool.changes(), requests.pool.end());
@@ -162,7 +163,9 @@ impl Loans {
             self.update(requests, residency);
         }
         let is_settled = residency.has_lent() && workspace.is_none_or(|chunk| self.is_clear_of_pages(chunk));
-        self.is_awaited = if tokens > 0 { !is_settled } else { self.is_awaited && !is_idle };
+        if tokens > 0 {
+            self.is_awaited = !is_settled;
+        }
         is_settled
     }
 

@@ -12,6 +12,8 @@ use crate::violation::{Checked, Violation};
 use crate::world::World;
 
 const SEEDS: u64 = 10_000;
+/// Higher ones that have failed. In this one, the last event ends a window that waited for a workspace.
+const RARE_SEEDS: [u64; 1] = [221_963];
 
 /// Each request's answer, alone and with nothing going wrong.
 static UNDISTURBED: LazyLock<Vec<Vec<Output>>> = LazyLock::new(|| {
@@ -80,7 +82,9 @@ fn check_seeds(seeds: impl Iterator<Item = u64>) {
 
 #[test]
 fn every_seed_is_safe_and_comes_to_rest() {
-    let Ok(seed) = std::env::var("TERRACE_TEST_SEED") else { return check_seeds(0..SEEDS) };
+    let Ok(seed) = std::env::var("TERRACE_TEST_SEED") else {
+        return check_seeds((0..SEEDS).chain(RARE_SEEDS));
+    };
     let seed = seed.parse().expect("TERRACE_TEST_SEED is a number");
     let scenario = Scenario::from_seed(seed);
     println!("{scenario:?}");
