@@ -27,7 +27,7 @@ pub fn check_caches(model: &Path, device: Device, flags: &str) {
     assert!(server.stop().log().contains("no parking"));
 
     let server = start("");
-    let check = |cache: &str, cached_pages: u64| {
+    let check = |cache: &str, cached_tokens: u64, most_tails: u64| {
         let before = server.status().requests.cached_tokens;
         for (stream, expected) in
             requests.each_ref().map(|request| server.stream(request)).into_iter().zip(&alone)
@@ -35,16 +35,19 @@ pub fn check_caches(model: &Path, device: Device, flags: &str) {
             let label = format!("{flags}, {cache}");
             assert_same_bits(&stream.collect::<Answer>().tokens, &expected.tokens, label);
         }
-        // Tails add less than a page in all.
-        let pages = (server.status().requests.cached_tokens - before) / 128;
-        assert_eq!(pages, 4 * cached_pages, "{flags}, {cache}");
+        // A request whose tail is still there resumes at its prompt's last token, 13 further on.
+        let cached = server.status().requests.cached_tokens - before;
+        assert!(
+            (0..=most_tails).any(|tails| cached == 4 * cached_tokens + 13 * tails),
+            "{flags}, {cache}: {cached}"
+        );
     };
-    check("cold", 0);
-    check("warm", 2);
+    check("cold", 0, 0);
+    check("warm", 256, 4);
     server.complete(&Completion::new(models::prompt(1000, 5), 1));
-    check("evicted", 2);
+    check("evicted", 256, 1);
     assert!(server.admin("restart-worker primary").wait().success());
-    check("restarted", 2);
+    check("restarted", 256, 0);
 
     let prompt = models::prompt(300, 6);
     let answer = server.complete(&Completion::new(&prompt, 12)).ids();

@@ -60,6 +60,13 @@ impl Machine {
         slowdowns.into_iter().map(window).collect()
     }
 
+    /// The same if every other window has nothing to draft, which is not among those returned.
+    fn decode_in_turns(&mut self, slowdowns: impl IntoIterator<Item = f64>) -> Vec<usize> {
+        let window = |(index, slowdown): (usize, f64)| self.decode(7 * (index % 2), [slowdown])[0];
+        let sizes = Vec::from_iter(slowdowns.into_iter().enumerate().map(window));
+        sizes.into_iter().skip(1).step_by(2).collect()
+    }
+
     /// The expected tokens a millisecond with the best fixed number of drafts.
     fn best_speed(&self, room: usize) -> f64 {
         let speed = |drafts: usize| {
@@ -147,13 +154,14 @@ fn a_slow_spell_is_not_blamed_on_its_larger_windows() {
 #[test]
 fn one_slow_window_never_stops_drafts() {
     for (slow, slowdown) in (0..40).flat_map(|slow| [(slow, 2.0), (slow, 5000.0)]) {
-        let mut machine = Machine::new([0.1; 2]);
-        let window = |index: usize| {
-            // Every other window has nothing to draft.
-            machine.decode(7 * (index % 2), [if index == slow { slowdown } else { 1.0 }])[0]
-        };
-        let sizes = Vec::from_iter(Vec::from_iter((0..80).map(window)).into_iter().skip(1).step_by(2));
-        assert!(sizes.iter().all(|&drafts| drafts > 0) && sizes.last() == Some(&4), "{slow}: {sizes:?}");
+        let slowdowns = (0..80).map(|index| if index == slow { slowdown } else { 1.0 });
+        let sizes = Machine::new([0.1; 2]).decode_in_turns(slowdowns);
+        // If the first measured window with drafts takes twice as long, that passes for their cost.
+        let fewest = if (slow, slowdown) == (5, 2.0) { 1 } else { 2 };
+        assert!(
+            sizes.iter().all(|&drafts| drafts >= fewest) && sizes.last() == Some(&4),
+            "{slow}: {sizes:?}"
+        );
     }
 }
 
@@ -161,9 +169,19 @@ fn one_slow_window_never_stops_drafts() {
 fn dear_drafts_are_given_up_and_tried_seldom_until_they_are_cheap() {
     let mut machine = Machine::measured(1.0, 0);
     let dear = with_drafts(&machine.decode(7, steady(4000)));
-    assert!((10..=80).contains(&dear), "{dear}");
+    assert!((10..=20).contains(&dear), "{dear}");
     machine.token_costs = [0.1; 2];
-    assert_eq!(with_drafts(&machine.decode(7, steady(800))[600..]), 200);
+    assert_eq!(with_drafts(&machine.decode(7, steady(800))[400..]), 400);
+}
+
+#[test]
+fn drafts_that_are_dear_from_the_start_are_soon_given_up() {
+    let mut machine = Machine::new([1.0; 2]);
+    let dear = machine.decode_in_turns(steady(4000));
+    let (first, later) = (with_drafts(&dear[..50]), with_drafts(&dear[50..]));
+    assert!(first <= 7 && (10..=20).contains(&later), "{first}, then {later}");
+    machine.token_costs = [0.1; 2];
+    assert_eq!(with_drafts(&machine.decode_in_turns(steady(800))[200..]), 200);
 }
 
 #[test]

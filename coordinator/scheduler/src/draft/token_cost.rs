@@ -110,3 +110,46 @@ impl TokenCost {
         [[d, -b], [-b, a]].map(|row| dot(row, vector) / (a * d - b * b))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Windows with these numbers of right drafts at a tenth each, all `slowdown` times as slow as usual.
+    fn run(cost: &mut TokenCost, drafts: Vec<u8>, slowdown: f64) {
+        for drafts in drafts.into_iter().map(f64::from) {
+            cost.observe([drafts, 0.0], slowdown * 1e6 * (1.0 + 0.1 * drafts));
+        }
+    }
+
+    fn measured() -> TokenCost {
+        let mut cost = TokenCost::default();
+        run(&mut cost, [0, 0, 3, 1].repeat(50), 1.0);
+        cost
+    }
+
+    #[test]
+    fn the_cost_of_wrong_drafts_counts_though_they_are_a_minority() {
+        let mut cost = TokenCost::default();
+        let (none, right, wrong) = (([0.0, 0.0], 1e6), ([2.0, 0.0], 1.6e6), ([0.0, 2.0], 3e6));
+        for (further, ns) in [none, wrong, none, right, none, right].into_iter().cycle().take(200) {
+            cost.observe(further, ns);
+        }
+        let mean = dot(cost.costs, [2.0 / 3.0, 1.0 / 3.0]);
+        assert!((0.4..0.6).contains(&mean), "{mean}");
+    }
+
+    #[test]
+    fn a_slow_spell_keeps_the_cost_that_was_measured() {
+        let mut cost = measured();
+        run(&mut cost, [7, 7, 7, 4].repeat(25), 1.8);
+        assert!(cost.costs[0] < 0.14, "{:?}", cost.costs);
+    }
+
+    #[test]
+    fn steady_drafts_keep_the_cost_that_was_measured() {
+        let mut cost = measured();
+        run(&mut cost, vec![3; 5000], 1.0);
+        assert!((cost.costs[0] - 0.1).abs() < 0.01, "{:?}", cost.costs);
+    }
+}
