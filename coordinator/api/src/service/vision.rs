@@ -44,8 +44,7 @@ impl Vision {
 
     /// A small file can take a second to decode, so the request gives its lane to others meanwhile.
     pub async fn check(self: &Arc<Self>, file: Arc<PictureFile>) -> Result<Opened, Error> {
-        let known = self.verdicts().get(&file.hash).cloned();
-        let verdict = match known {
+        let verdict = match self.known(&file) {
             Some(verdict) => verdict,
             None => {
                 budget::leave_lane();
@@ -59,12 +58,21 @@ impl Vision {
         Ok(verdict.map(|()| file).map_err(|error| error.to_string()))
     }
 
+    fn known(&self, file: &PictureFile) -> Option<Verdict> {
+        self.verdicts().get(&file.hash).cloned()
+    }
+
     fn decode(&self, file: &PictureFile) -> Verdict {
+        // A request ahead in the queue may have brought the same picture.
+        if let Some(verdict) = self.known(file) {
+            return verdict;
+        }
         let (verdict, mut verdicts) = (file.check(), self.verdicts());
         if verdicts.len() == MOST_VERDICTS {
             verdicts.clear();
         }
-        verdicts.entry(file.hash).or_insert(verdict).clone()
+        verdicts.insert(file.hash, verdict.clone());
+        verdict
     }
 
     fn verdicts(&self) -> MutexGuard<'_, HashMap<PictureHash, Verdict>> {
