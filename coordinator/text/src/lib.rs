@@ -29,6 +29,7 @@ use prompt::{Dialect, picture};
 pub use protocol::Event;
 pub use sampling::SamplingDefaults;
 pub use structure::Structure;
+pub use tagged::THINK;
 use terrace_interface::Constraint;
 use terrace_model::gguf::Gguf;
 pub use tokenizer::{Specials, TokenKind, Tokenizer, TokenizerKind, Vocabulary};

@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use prost::Message as _;
 use terrace_interface::Picture;
-use terrace_text::{CancellationToken, Encoded, Part};
+use terrace_text::{CancellationToken, Encoded, Part, THINK};
 
 use super::cancel::cancellable;
 use super::model::Model;
@@ -24,8 +24,6 @@ use crate::{budget, limits};
 /// Past the limit, the oldest pictures are left out this many at a time. So the prompt's start changes seldom, and
 /// stays in the prefix cache.
 const OMITTED_AT_ONCE: usize = 64;
-/// Qwen's templates drop what comes before this in an answer, so a picture there would have no place in the prompt.
-const END_OF_REASONING: &str = "</think>";
 
 /// What a chat's prompt needs beside the chat: the stored conversation that it continues, and the pictures of both.
 #[derive(Default)]
@@ -194,9 +192,10 @@ fn first_new_message(messages: &[v1::Message]) -> usize {
     }
 }
 
+/// Qwen's templates drop an earlier answer's reasoning, so a picture there would have no place in the prompt.
 fn hide_pictures_in_reasoning(message: &mut v1::Message) {
     let ends_reasoning =
-        |part: &v1::Part| matches!(&part.kind, Some(Kind::Text(text)) if text.contains(END_OF_REASONING));
+        |part: &v1::Part| matches!(&part.kind, Some(Kind::Text(text)) if text.contains(THINK.close));
     if message.role() == Role::Assistant
         && let Some(end) = message.parts.iter().position(ends_reasoning)
     {

@@ -35,7 +35,7 @@ impl Median {
     }
 }
 
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy)]
 pub(crate) struct WindowTokens {
     pub all: usize,
     /// The drafts from each request's first wrong one on.

@@ -21,7 +21,7 @@ const STALL_SURPRISE: f64 = 0.3;
 /// In this many windows a change's weight falls to 1/e.
 const MEMORY_WINDOWS: f64 = 256.0;
 /// Only a change of size shows what a token costs. So for a few windows in each round the costs count as a standard
-/// deviation lower, and for a few as higher. So another size is tried only if the uncertainty allows that it is
+/// deviation lower, and for a few as higher. Another size is then tried only if the uncertainty allows that it is
 /// the better one.
 const ROUND_WINDOWS: u64 = 32;
 const TRIAL_WINDOWS: u64 = 3;
