@@ -33,9 +33,10 @@ pub(crate) struct Scheduled {
     pub index: usize,
     pub first_row: usize,
     /// The state slots that `message` names: the recurrent state that it reads or else its sliding pages, and the
-    /// recurrent state that it writes.
+    /// recurrent states that it writes, at its end and on the way.
     pub read_slots: Vec<StateSlot>,
     pub written_slot: Option<StateSlot>,
+    pub snapshot_slots: Vec<StateSlot>,
     /// The last stage samples its tokens, and not the coordinator.
     pub stage_samples: bool,
     /// A grammar may ban tokens in its rows, and whether a job has been given the masks to work out.
@@ -62,10 +63,13 @@ impl Scheduled {
     }
 
     /// The state before `position` if the window keeps it, and otherwise no slots. Sliding pages are kept after every
-    /// token, and a recurrent state after the last token or before one of the drafts.
+    /// token, and a recurrent state at a snapshot, after the last token, or before one of the drafts.
     pub fn kept_state(&self, position: usize, pool: &StatePool) -> states::State {
         if pool.slides() && position > self.positions().start {
             return self.sliding_slots(pool.sliding_pages(position..position));
+        }
+        if let Some(index) = self.message.snapshot_positions.iter().position(|&at| at as usize == position) {
+            return vec![self.snapshot_slots[index].clone()];
         }
         let accepted = self.drafts().checked_sub(self.positions().end - position);
         Vec::from_iter(

@@ -203,7 +203,7 @@ impl Requests {
     }
 
     /// Commits the tokens of `scheduled` before `end`, offers them to later requests, and writes them through to the
-    /// parking memory. It stops at each checkpoint on the way, since a chunk with sliding pages may pass several.
+    /// parking memory. It stops at each checkpoint on the way, since a chunk may pass several.
     pub fn commit(&mut self, scheduled: &Scheduled, end: usize) {
         while let Some(sequence) = self.running.get_mut(&scheduled.request) {
             let stop =

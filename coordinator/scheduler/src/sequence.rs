@@ -161,6 +161,7 @@ impl Sequence {
             first_row: 0,
             read_slots: Vec::new(),
             written_slot: None,
+            snapshot_slots: Vec::new(),
             stage_samples,
             needs_masks,
             has_ordered_masks: false,
@@ -209,8 +210,15 @@ impl Sequence {
                 || self.state.clone(),
                 |before| before.kept_state(scheduled.positions().start, states),
             );
-            let (written, message) =
-                (states.take().expect("the plan fits the slots"), &mut scheduled.message);
+            let mut take = || states.take().expect("the plan fits the slots");
+            let (start, written) = (scheduled.positions().start, take());
+            for position in self.checkpoints.within(start..start + scheduled.prefill_tokens()) {
+                let slot = take();
+                scheduled.message.snapshot_positions.push(position as u32);
+                scheduled.message.snapshot_slots.push(slot.index());
+                scheduled.snapshot_slots.push(slot);
+            }
+            let message = &mut scheduled.message;
             (message.state, message.keep) = (read.first().map(StateSlot::index), Some(written.index()));
             message.accepted_drafts = read.first().map_or(0, |slot| slot.accepted_drafts);
             (scheduled.read_slots, scheduled.written_slot) = (read, Some(written));

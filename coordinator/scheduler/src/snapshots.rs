@@ -4,6 +4,7 @@
 //! one left a snapshot, and the skill is to leave one wherever a later prompt is likely to diverge.
 
 use std::collections::HashSet;
+use std::ops::Range;
 
 use terrace_ids::PAGE_TOKENS;
 
@@ -35,7 +36,7 @@ pub(crate) struct Checkpoints(Vec<(usize, Reason)>);
 
 impl Checkpoints {
     /// For a prompt that resumes at `resumed_tokens`, although earlier ones shared its first `matched_tokens`.
-    /// Each checkpoint ends a prefill chunk, so a long history gets only its first turn boundary and its last two.
+    /// Each checkpoint takes a state slot and a copy to RAM, so a long history gets only its first turn boundary and its last two.
     pub fn new(
         prompt_tokens: usize,
         turn_boundaries: &[usize],
@@ -60,7 +61,7 @@ impl Checkpoints {
     }
 
     /// For a prompt that goes on from a tail, with its last snapshot at `snapshot_tokens`. If its answer will park
-    /// snapshots, that one serves for the prompt's end too while it is near, so that a short turn is one chunk.
+    /// snapshots, that one serves for the prompt's end too while it is near, so that a short turn needs none.
     pub fn behind_tail(
         prompt_tokens: usize,
         turn_boundaries: &[usize],
@@ -75,9 +76,14 @@ impl Checkpoints {
         wanted
     }
 
-    /// The first checkpoint beyond `position`. A recurrent model's chunk ends there, since it keeps only its last state.
     pub fn next_after(&self, position: usize) -> Option<usize> {
         self.0.iter().map(|&(at, _)| at).filter(|&at| at > position).min()
+    }
+
+    /// Those that lie between two of these positions, in order.
+    pub fn within(&self, Range { start, end }: Range<usize>) -> impl Iterator<Item = usize> {
+        std::iter::successors(self.next_after(start), |&at| self.next_after(at))
+            .take_while(move |&at| at < end)
     }
 
     pub fn reason_at(&self, position: usize) -> Option<Reason> {

@@ -80,7 +80,12 @@ impl Borrower<'_> {
         let is_intact = self.memory.borrow(self.stage, workspace, Content::Workspace)?;
         for scheduled in &window.sequences {
             scheduled.pages.iter().try_for_each(|&page| self.use_page(page))?;
-            let mut slots = scheduled.state.iter().chain(&scheduled.keep).chain(&scheduled.sliding_pages);
+            let mut slots = scheduled
+                .state
+                .iter()
+                .chain(&scheduled.keep)
+                .chain(&scheduled.snapshot_slots)
+                .chain(&scheduled.sliding_pages);
             slots.try_for_each(|&slot| self.use_state(slot))?;
         }
         Ok(is_intact)

@@ -84,7 +84,9 @@ impl Stage {
             let further = scheduled.drafting.as_ref().map_or(0, |drafting| drafting.depth as usize - 1);
             let end = scheduled.position as usize + scheduled.tokens.len() + further;
             window_rule(scheduled.pages.len() * PAGE_TOKENS >= end, id, "a sequence lacks pages")?;
-            let is_written = |slot| sequences.iter().any(|other| other.keep == Some(slot));
+            let is_written = |slot| {
+                sequences.iter().any(|other| other.keep == Some(slot) || other.snapshot_slots.contains(&slot))
+            };
             window_rule(!scheduled.state.is_some_and(is_written), id, "it writes a state that it reads")?;
             window_rule(
                 scheduled.follows.is_none() || self.geometry.stages == 1,

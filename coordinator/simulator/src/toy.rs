@@ -103,6 +103,11 @@ impl KvCache {
             if let Some((slot, kept)) = scheduled.keep.zip(position.checked_sub(first_kept)) {
                 self.states[slot as usize][kept] = sum;
             }
+            if let Some(index) =
+                scheduled.snapshot_positions.iter().position(|&at| at as usize == position + 1)
+            {
+                self.states[scheduled.snapshot_slots[index] as usize][0] = sum;
+            }
         }
     }
 }

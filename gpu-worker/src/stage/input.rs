@@ -39,7 +39,7 @@ impl<'a> Input<'a> {
         );
         let mut taken: HashSet<_> = batch.sequences.iter().filter_map(|sequence| sequence.state).collect();
         ensure!(
-            batch.sequences.iter().filter_map(|sequence| sequence.keep).all(|state| taken.insert(state)),
+            batch.sequences.iter().flat_map(Sequence::kept_states).all(|(state, ..)| taken.insert(state)),
             "a state is written twice, or both read and written"
         );
         Ok(Self { sequences: &window.sequences, batch, tokens })
@@ -92,6 +92,17 @@ fn checked<'a>(sequence: &'a ScheduledSequence, sizes: &Sizes, earlier_pages: us
         (!is_recurrent || drafts <= STATE_DRAFTS) && accepted <= sequence.state.map_or(0, |_| STATE_DRAFTS),
         "a state slot has room for {STATE_DRAFTS} drafts"
     );
+    let ScheduledSequence { snapshot_slots, snapshot_positions, .. } = sequence;
+    let is_passed = |&at: &u32| {
+        (position + 1..position + tokens - drafts).contains(&(at as usize))
+            && (at as usize).is_multiple_of(PAGE_TOKENS)
+    };
+    ensure!(
+        snapshot_slots.len() == snapshot_positions.len()
+            && snapshot_positions.iter().all(is_passed)
+            && snapshot_positions.is_sorted_by(|a, b| a < b),
+        "a sequence has snapshots at {snapshot_positions:?}"
+    );
     ensure!(sequence.logits || sequence.sampling.is_none(), "a sequence is to be sampled without its logits");
     ensure!(end <= sizes.context_tokens, "a sequence ends past the context");
     ensure!(pages.iter().all(|&page| (page as usize) < sizes.pages), "a page lies outside the KV cache");
@@ -102,6 +113,7 @@ fn checked<'a>(sequence: &'a ScheduledSequence, sizes: &Sizes, earlier_pages: us
             .state
             .iter()
             .chain(&sequence.keep)
+            .chain(snapshot_slots)
             .chain(sliding_pages)
             .all(|&state| (state as usize) < sizes.states),
         "no such state"
@@ -120,6 +132,8 @@ fn checked<'a>(sequence: &'a ScheduledSequence, sizes: &Sizes, earlier_pages: us
         accepted,
         keep: sequence.keep,
         drafts,
+        snapshot_slots,
+        snapshot_positions,
     })
 }
 

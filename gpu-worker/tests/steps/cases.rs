@@ -66,6 +66,7 @@ fn run(harness: &mut Harness<'_>, schedule: &Schedule) -> BTreeMap<usize, Vec<f3
                 accepted,
                 keep,
                 drafts,
+                ..Sequence::default()
             });
             let own = (position..position + count).map(|position| (prompt, position));
             let token =
@@ -145,6 +146,50 @@ fn check_on_the_card(cases: &[Case]) {
 #[ignore = "needs a CPU with AVX-512 VNNI"]
 fn avx512() {
     check_all(&cases::all(), |_| vec![Target::AVX512, Target::AVX2]);
+}
+
+mod snapshots {
+    use super::*;
+
+    /// From a large window, and from a small one.
+    fn a_prompt_goes_on_from_a_snapshot_with_the_same_bits(target: Target) {
+        for case in cases::recurrent() {
+            let (harness, length) = (&mut Harness::new(&case, target), case.tokens());
+            let (expected, pages) =
+                (run(harness, &WHOLE), Vec::from_iter(0..length.div_ceil(PAGE_TOKENS) as u32));
+            let mut run = |positions: std::ops::Range<usize>, state, keep, snapshot_slots: &[u32]| {
+                let sequence = Sequence {
+                    position: positions.start,
+                    tokens: positions.len(),
+                    pages: &pages[..positions.end.div_ceil(PAGE_TOKENS)],
+                    state,
+                    keep: Some(keep),
+                    snapshot_slots,
+                    snapshot_positions: &[PAGE_TOKENS as u32][..snapshot_slots.len()],
+                    ..Sequence::default()
+                };
+                let token = |position| Token { prompt: 0, position, is_output: true };
+                harness.next_window();
+                let rows = harness
+                    .run(PassKind::Main, vec![sequence], &Vec::from_iter(positions.clone().map(token)))
+                    .rows;
+                for (position, row) in positions.zip(rows) {
+                    assert_same_bits(
+                        &row,
+                        &expected[&position],
+                        format_args!("{}, token {position}", case.name),
+                    );
+                }
+            };
+            run(0..PAGE_TOKENS - 2, None, 0, &[]);
+            run(PAGE_TOKENS - 2..PAGE_TOKENS + 1, Some(0), 1, &[4]);
+            run(PAGE_TOKENS + 1..length, Some(1), 2, &[]);
+            run(0..length, None, 0, &[5]);
+            [4, 5].into_iter().for_each(|slot| run(PAGE_TOKENS..length, Some(slot), 1, &[]));
+        }
+    }
+
+    crate::on_each_device!(a_prompt_goes_on_from_a_snapshot_with_the_same_bits);
 }
 
 #[test]

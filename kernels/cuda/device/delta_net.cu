@@ -55,7 +55,7 @@ INLINE void step_rows(const DeltaArgs& a) {
     };
     const Token& at = a.tokens[last];
     float *const before = slot_of(sequence.tokens ? at.state : NO_STATE), *const after = slot_of(at.keep);
-    const u32 kept_token = last - at.draft;
+    const u32 kept_token = last - at.draft, to_next_position = at.position + 1 - last;
     // The lane's i-th four cells, which are in row i / EACH.
     const auto cells = [&](float* slot, u32 i) { return (float4*)(slot + first * DELTA_SIZE) + 8 * i + part; };
     float4 state[ROWS * EACH] = {};
@@ -121,10 +121,13 @@ INLINE void step_rows(const DeltaArgs& a) {
         for (u32 r = 0; r < ROWS; r++) {
             if (part == 0) a.results[size_t(token) * DELTA_VALUES + first + r] = results[r];
         }
-        if (!after || token < kept_token) continue;
-        if (token == kept_token) {
+        // Before the sequence's end, only a page's last token can have a snapshot.
+        if (token < kept_token && (token + to_next_position) % PAGE_TOKENS) continue;
+        float* const slot = token < kept_token ? slot_of(a.tokens[token].keep) : after;
+        if (!slot) continue;
+        if (token <= kept_token) {
             UNROLL
-            for (u32 i = 0; i < ROWS * EACH; i++) *cells(after, i) = state[i];
+            for (u32 i = 0; i < ROWS * EACH; i++) *cells(slot, i) = state[i];
             continue;
         }
         const Draft draft(a, after, token - kept_token - 1, first);

@@ -136,9 +136,12 @@ impl Lists {
                 offset: offset as u32,
                 state: sequence.state.unwrap_or(NO_STATE as u32),
                 accepted: sequence.accepted as u32,
-                keep: sequence.keep.filter(|_| offset >= unkept).unwrap_or(NO_STATE as u32),
+                keep: NO_STATE as u32,
                 draft: offset.saturating_sub(unkept) as u32,
             }));
+            for (slot, behind, drafts) in sequence.kept_states() {
+                tokens[first + behind - 1..][..=drafts].iter_mut().for_each(|token| token.keep = slot);
+            }
             pages += sequence.pages.len() as u32;
         }
         let outputs = batch

@@ -26,9 +26,19 @@ pub struct Sequence<'a> {
     /// The slot that gets the state before the last `drafts` tokens, and what each of those changes.
     pub keep: Option<u32>,
     pub drafts: usize,
+    /// Further slots, and for each the start of a page. It gets the state before that position.
+    pub snapshot_slots: &'a [u32],
+    pub snapshot_positions: &'a [u32],
 }
 
 impl Sequence<'_> {
+    /// Each slot that gets a state, behind how many of the tokens, and with how many drafts.
+    pub fn kept_states(&self) -> impl Iterator<Item = (u32, usize, usize)> {
+        let snapshots = self.snapshot_slots.iter().zip(self.snapshot_positions);
+        let last = self.keep.map(|slot| (slot, self.tokens - self.drafts, self.drafts));
+        snapshots.map(|(&slot, &position)| (slot, position as usize - self.position, 0)).chain(last)
+    }
+
     /// The number, counted from position 0, of the first of `sliding_pages`.
     pub fn first_sliding_page(&self) -> usize {
         self.pages.len() - self.sliding_pages.len()

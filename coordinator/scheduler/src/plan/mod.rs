@@ -62,12 +62,7 @@ impl<'a> Candidates<'a> {
                         .all(|picture| embeddings.has(picture)) => {}
                 0 => candidates.awaiting.extend(newest),
                 1 => candidates.ready.push(sequence.id),
-                _ => {
-                    let checkpoint =
-                        sequence.checkpoints.next_after(position).filter(|_| requests.states.is_recurrent());
-                    let end = sequence.known_end().min(checkpoint.unwrap_or(usize::MAX));
-                    candidates.prefills.push((sequence.id, position..end));
-                }
+                _ => candidates.prefills.push((sequence.id, position..sequence.known_end())),
             }
         }
         candidates.ready.sort_by_key(|id| requests.running[id].last_window);
@@ -130,6 +125,10 @@ impl Planner {
         }
         if lacks_slots(&decodes) {
             return Vec::new();
+        }
+        if requests.states.is_recurrent() {
+            let spare = requests.states.spare().saturating_sub(decodes.len() + candidates.prefills.len());
+            prefill::limit_snapshots(&mut candidates.prefills, spare, requests);
         }
         let mut sequences = self.decode.schedule(decodes, candidates.prefills.len(), requests);
         if !candidates.prefills.is_empty() {

@@ -11,6 +11,19 @@ use crate::requests::Requests;
 /// While other requests are decoding, a chunk is a quarter of a window, within these bounds.
 const SHARED_CHUNK_TOKENS: (usize, usize) = (64, 512);
 
+/// A recurrent model needs a state slot for each checkpoint that a chunk passes. Without one, the chunk ends there.
+pub(super) fn limit_snapshots(
+    prefills: &mut [(RequestId, Range<usize>)],
+    mut slots: usize,
+    requests: &Requests,
+) {
+    for (id, positions) in prefills {
+        let mut checkpoints = requests.running[id].checkpoints.within(positions.clone());
+        slots -= checkpoints.by_ref().take(slots).count();
+        positions.end = checkpoints.next().unwrap_or(positions.end);
+    }
+}
+
 /// Adds chunks of `prefills` to `sequences`. They get equal shares, and what a short one leaves goes to the others.
 pub(super) fn fill(
     geometry: &Geometry,

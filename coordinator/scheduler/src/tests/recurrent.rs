@@ -52,6 +52,23 @@ fn a_prompt_resumes_only_from_a_snapshot() {
 }
 
 #[test]
+fn a_chunk_ends_at_a_checkpoint_only_for_want_of_a_slot() {
+    for (state_slots, expected) in [(6, vec![700]), (3, vec![640, 60]), (2, vec![384, 256, 60])] {
+        let geometry = Geometry { window_tokens: 1024, ..settings(1).geometry };
+        let roomy = Settings { geometry, parallel: 1, context_tokens: 1024, kv_pages: 24, ..settings(1) };
+        let rig = &mut Rig::new(Settings { state_slots, ..recurrent(roomy) }, 1);
+        rig.serve(|| {
+            [Request { prompt: toy::text(1, 700), turn_boundaries: vec![130, 390], ..greedy(1, 0, 1) }]
+        });
+        let chunks = rig.records.iter().map(|record| record.prefill_tokens).filter(|&tokens| tokens > 0);
+        assert_eq!(Vec::from_iter(chunks), expected);
+        if state_slots == 6 {
+            assert_eq!([650, 400, 140].map(|tokens| ask(rig, &[(1, tokens), (2, 9)])), [640, 384, 128]);
+        }
+    }
+}
+
+#[test]
 fn the_next_turn_need_not_repeat_the_last_tokens_of_a_prompt() {
     let rig = &mut eager(1);
     ask(rig, &[(1, 254), (2, 4)]);

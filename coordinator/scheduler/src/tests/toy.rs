@@ -157,6 +157,9 @@ impl Cache {
             let kept = &digests[digests.len() - 1 - scheduled.drafts as usize..];
             self.states[slot as usize][..kept.len()].copy_from_slice(kept);
         }
+        for (&slot, &position) in scheduled.snapshot_slots.iter().zip(&scheduled.snapshot_positions) {
+            self.states[slot as usize][0] = digests[position as usize];
+        }
         let state =
             scheduled.state.map(|slot| self.states[slot as usize][scheduled.accepted_drafts as usize]);
         let has_its_state = if self.sliding_pages > 0 {
@@ -173,6 +176,10 @@ impl Cache {
     pub fn spoil(&mut self, scheduled: &ScheduledSequence) {
         (0..scheduled.tokens.len())
             .for_each(|at| *self.cell(scheduled, scheduled.position as usize + at) = (0, 0));
-        scheduled.keep.iter().for_each(|&slot| self.states[slot as usize].fill(0));
+        scheduled
+            .keep
+            .iter()
+            .chain(&scheduled.snapshot_slots)
+            .for_each(|&slot| self.states[slot as usize].fill(0));
     }
 }

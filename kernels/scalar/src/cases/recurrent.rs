@@ -6,7 +6,8 @@ use terrace_program::{CacheElement, CacheKind, Rows};
 use super::Case;
 use super::maker::{Maker, ROUNDING};
 
-const TOKENS: usize = 70;
+/// More than a page, at whose end a snapshot can be taken.
+const TOKENS: usize = 140;
 
 fn gated_delta_net(shape: DeltaNetShape, taps: usize, sigmoid_gate: bool) -> Case {
     let (mut maker, heads) = (Maker::new(TOKENS, 64), shape.value_heads);

@@ -29,7 +29,8 @@ pub(crate) struct States<'a> {
 impl<'a> States<'a> {
     pub fn new(operands: &Operands<'a>, cache: CacheId) -> Self {
         let sequences = &operands.batch.sequences;
-        let mut kept: Vec<u32> = sequences.iter().filter_map(|sequence| sequence.keep).collect();
+        let mut kept: Vec<u32> =
+            sequences.iter().flat_map(Sequence::kept_states).map(|(slot, ..)| slot).collect();
         kept.sort_unstable();
         assert!(kept.windows(2).all(|pair| pair[0] != pair[1]), "a state is written twice");
         let (mut first_tokens, mut tokens) = (Vec::new(), 0);
@@ -61,15 +62,15 @@ impl<'a> States<'a> {
         Some(unsafe { self.table.part(self.sequences[sequence].state?, at, count) })
     }
 
-    /// A part of the slot that a sequence writes, if it has one.
+    /// A part of one of a sequence's `kept_states`.
     ///
     /// # Safety
     /// This part of the slot is the caller's alone.
     #[inline(always)]
     #[allow(clippy::mut_from_ref)]
-    pub unsafe fn after(&self, sequence: usize, at: usize, count: usize) -> Option<&mut [f32]> {
-        // SAFETY: `new` saw that the slot is this sequence's alone, and the caller promises the rest.
-        Some(unsafe { self.table.part_mut(self.sequences[sequence].keep?, at, count) })
+    pub unsafe fn after(&self, slot: u32, at: usize, count: usize) -> &mut [f32] {
+        // SAFETY: `new` saw that the slot is one sequence's alone, and the caller promises the rest.
+        unsafe { self.table.part_mut(slot, at, count) }
     }
 }
 
@@ -141,8 +142,7 @@ impl Strip<'_> {
     unsafe fn convolve(&self, output: &Shared<'_, f32>) {
         let Self { convolution, weights, states, sequence, channels, first, count, .. } = *self;
         let Convolution { taps, dilation, .. } = convolution;
-        let (first_token, Sequence { tokens, drafts, .. }) =
-            (states.tokens_of(sequence).start, states.sequences[sequence]);
+        let (first_token, tokens) = (states.tokens_of(sequence).start, states.sequences[sequence].tokens);
         // SAFETY: by the caller's promise; each slice is dropped before its token comes again.
         let sums = |token| unsafe { output.part_mut((first_token + token) * channels + first, count) };
         let mut factors = [0.0; STRIP_CHANNELS];
@@ -165,10 +165,11 @@ impl Strip<'_> {
                 }
             }
         }
-        for row in 0..convolution.history_tokens() + drafts {
-            // SAFETY: by the caller's promise.
-            if let Some(kept) = unsafe { states.after(sequence, row * channels + first, count) } {
-                kept.copy_from_slice(self.input(tokens - drafts + row));
+        for (slot, behind, drafts) in states.sequences[sequence].kept_states() {
+            for row in 0..convolution.history_tokens() + drafts {
+                // SAFETY: by the caller's promise.
+                unsafe { states.after(slot, row * channels + first, count) }
+                    .copy_from_slice(self.input(behind + row));
             }
         }
     }

@@ -174,7 +174,7 @@ impl Kernels {
                 Some(before) => matrix.copy_from_slice(before),
                 None => matrix.fill(0.0),
             }
-            let Sequence { tokens, accepted, drafts, .. } = states.sequences[sequence];
+            let own @ Sequence { accepted, .. } = states.sequences[sequence];
             for [corrections, k, decay] in (0..accepted).map(|draft| Change::places(step, head, draft)) {
                 let part = |at, count| states.before(sequence, at, count).expect("drafts follow a state");
                 level.vectorized(
@@ -182,24 +182,24 @@ impl Kernels {
                     || Change::replay(matrix, part(corrections, size), part(k, size), part(decay, 1)[0]),
                 );
             }
-            let keep = |at, floats: &[f32]| {
-                // SAFETY: this head of this sequence is this task's alone.
-                unsafe { states.after(sequence, at, floats.len()) }
-                    .into_iter()
-                    .for_each(|kept| kept.copy_from_slice(floats));
+            // SAFETY: this head of this sequence is this task's alone.
+            let keep = |slot, at, floats: &[f32]| {
+                unsafe { states.after(slot, at, floats.len()) }.copy_from_slice(floats)
             };
             let mut change = Change::NONE;
             for (offset, token) in states.tokens_of(sequence).enumerate() {
                 // SAFETY: this head of this token is this task's alone.
                 let result = unsafe { results.part_mut((token * heads + head) * size, size) };
                 level.run(Update { layer, token, head, matrix, result, change: &mut change });
-                if let Some(draft) = (offset + drafts).checked_sub(tokens) {
-                    let [corrections, k, decay] = Change::places(step, head, draft);
-                    keep(corrections, &change.corrections[..size]);
-                    keep(decay, &[change.decay]);
-                    keep(k, &change.k[..size]);
-                } else if offset + drafts + 1 == tokens {
-                    keep(matrix_at, matrix);
+                for (slot, behind, drafts) in own.kept_states() {
+                    if offset + 1 == behind {
+                        keep(slot, matrix_at, matrix);
+                    } else if (behind..behind + drafts).contains(&offset) {
+                        let [corrections, k, decay] = Change::places(step, head, offset - behind);
+                        keep(slot, corrections, &change.corrections[..size]);
+                        keep(slot, decay, &[change.decay]);
+                        keep(slot, k, &change.k[..size]);
+                    }
                 }
             }
         });
