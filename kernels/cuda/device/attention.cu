@@ -82,7 +82,9 @@ struct Attender : Queries {
     struct Shared {
         alignas(16) SharedRow<KEY_SIZE> queries[16 * M];
         alignas(16) SharedRow<PAGE_TOKENS> weights[16 * M];
-        float4 tops[16 * M];
+
+        // Each warp's, in the padding behind a row's weights.
+        INLINE float4& tops(u32 row) { return *(float4*)(weights[row] + PAGE_TOKENS); }
     };
 
     Shared& shared;
@@ -94,8 +96,16 @@ struct Attender : Queries {
 
     INLINE void load_queries() {
         constexpr u32 CHUNKS = KEY_SIZE * sizeof(Cell) / 16;
-        for (u32 i = threadIdx.x; i < 16 * M * CHUNKS; i += 128)
-            ((uint4*)shared.queries[i / CHUNKS])[i % CHUNKS] = ((const uint4*)cells(i / CHUNKS))[i % CHUNKS];
+        UNROLL
+        for (u32 first = 0; first < 16 * M; first += 16) {
+            // Eight threads copy a row, whose loads are all under way at once.
+            const u32 row = first + threadIdx.x / 8;
+            UNROLL
+            for (u32 chunk = 0; chunk < CHUNKS; chunk += 8) {
+                const u32 own = min(chunk + threadIdx.x % 8, CHUNKS - 1);
+                ((uint4*)shared.queries[row])[own] = ((const uint4*)cells(row))[own];
+            }
+        }
         __syncthreads();
     }
 
@@ -116,7 +126,7 @@ struct Attender : Queries {
             }
             UNROLL
             for (int step = 1; step < 4; step *= 2) top = fmaxf(top, __shfl_xor_sync(ALL_LANES, top, step));
-            if (lane() % 4 == 0) ((float*)&shared.tops[row(i)])[warp()] = top;
+            if (lane() % 4 == 0) ((float*)&shared.tops(row(i)))[warp()] = top;
         }
         __syncthreads();
         UNROLL
@@ -130,7 +140,7 @@ struct Attender : Queries {
     }
 
     INLINE float top_of(int i) const {
-        const float4 tops = shared.tops[row(i)];
+        const float4 tops = shared.tops(row(i));
         return fmaxf(fmaxf(tops.x, tops.y), fmaxf(tops.z, tops.w));
     }
 
@@ -142,7 +152,6 @@ struct Attender : Queries {
         const u32 start = split * PAGE_TOKENS;
         const int first_new = tile.position - start, end = position(tile.queries) + 1 - start;
         Columns<false, STARTS_EARLY> keys(page, KEY_SIZE);
-        float sums[M][N][4] = {};
         const auto weigh_split = [&](auto&... early) {
             if (STARTS_EARLY && is_first) await_previous_kernel(), (early.load(page, first_new, end), ...);
             if (is_first) load_queries();
@@ -152,30 +161,55 @@ struct Attender : Queries {
         if constexpr (LOADS_BOTH) {
             Columns<true, STARTS_EARLY> values(page, end);
             weigh_split(keys, values);
-            values.multiply(sums, shared.weights);
+            add_values(values);
+        } else if constexpr (LATENT) {
+            weigh_split(keys);
+            UNROLL
+            for (int slice = 0; slice < LatentColumns::SLICES; slice++)
+                add_values(LatentColumns{page, end, slice}, slice);
         } else {
             weigh_split(keys);
-            ValueColumns(page, end).multiply(sums, shared.weights);
+            add_values(Columns<true, false>(page, end));
         }
-        merge_split(sums);
     }
 
-    // Takes in a split's weighted values, and its softmax from shared memory.
-    INLINE void merge_split(const float (&sums)[M][N][4]) {
-        float totals[M][4] = {};
-        sum_weights(totals, shared.weights);
+    // Takes in a split's weighted values, in one or more slices of the warp's dimensions. The first brings the softmax
+    // from shared memory, and the last frees that.
+    template <class Values>
+    INLINE void add_values(const Values& columns, int slice = 0) {
+        float sums[M][Values::N][4] = {}, totals[M][4] = {};
+        columns.multiply(sums, shared.weights);
+        if (slice == 0) sum_weights(totals, shared.weights);
         UNROLL
         for (int i = 0; i < 2 * M; i++) {
             // A query that sees none of the split has only NaN weights, which stay in its own row.
             if (top_of(i) == minus_infinity()) continue;
-            softmax[i].merge(top_of(i), totals[i / 2][i % 2 * 2]);
+            if (slice == 0) softmax[i].merge(top_of(i), totals[i / 2][i % 2 * 2]);
             UNROLL
-            for (int cell = 0; cell < 2 * N; cell++) {
-                float& value = values[i / 2][cell / 2][i % 2 * 2 + cell % 2];
+            for (int cell = 0; cell < 2 * Values::N; cell++) {
+                float& value = values[i / 2][slice * Values::N + cell / 2][i % 2 * 2 + cell % 2];
                 value = softmax[i].weighted(value, sums[i / 2][cell / 2][i % 2 * 2 + cell % 2]);
             }
         }
-        __syncthreads();
+        if ((slice + 1) * Values::N == N) __syncthreads();
+    }
+
+    // Stores the lane's values of its i-th query.
+    INLINE void store_values(float* to, int i) const {
+        const auto value = [&](int n, int c) { return values[i / 2][n][i % 2 * 2 + c]; };
+        const u32 column = lane() % 4 * 2;
+        UNROLL
+        for (int n = 0; n < N; n++) {
+            if (!LATENT) *(float2*)(to + warp() * (HEAD_SIZE / 4) + 8 * n + column) = {value(n, 0), value(n, 1)};
+            UNROLL
+            for (int c = 0; c < 2 && LATENT; c++) {
+                float* at = to + LatentColumns::dimension(n / LatentColumns::N, column + c) + n % LatentColumns::N;
+                if (LatentColumns::N % 4)
+                    *at = value(n, c);
+                else if (n % 4 == 0)
+                    *(float4*)at = {value(n, c), value(n + 1, c), value(n + 2, c), value(n + 3, c)};
+            }
+        }
     }
 
     // Writes the state as one part, and empties it.
@@ -184,15 +218,9 @@ struct Attender : Queries {
         for (int i = 0; i < 2 * M; i++) {
             float* to = partial_of(a, token(row(i)), head(row(i)), part);
             const bool real = row(i) < tile.queries;
+            if (real) store_values(to, i);
             UNROLL
-            for (int n = 0; n < N; n++) {
-                float* pair = &values[i / 2][n][i % 2 * 2];
-                float* quarter = to + warp() * (HEAD_SIZE / 4);
-                const u32 column = lane() % 4 * 2;
-                if (real && LATENT) quarter[N * column + n] = pair[0], quarter[N * (column + 1) + n] = pair[1];
-                if (real && !LATENT) *(float2*)(quarter + 8 * n + column) = {pair[0], pair[1]};
-                pair[0] = pair[1] = 0.0f;
-            }
+            for (int cell = 0; cell < 2 * N; cell++) values[i / 2][cell / 2][i % 2 * 2 + cell % 2] = 0.0f;
             if (real && warp() == 0 && lane() % 4 == 0) *(float2*)(to + HEAD_SIZE) = {softmax[i].top, softmax[i].total};
             softmax[i] = {};
         }
@@ -203,9 +231,10 @@ struct Attender : Queries {
 // For small windows: each split gives a partial result, a *part*. Grid: (any number, which share out the splits; KV
 // heads; tiles, of which the last may be empty).
 KERNEL __launch_bounds__(128, 2) attend_splits(const AttentionArgs a) {
-    __shared__ Attender<1>::Shared shared;
+    using Split = Attender<SPLIT_QUERIES / 16>;
+    __shared__ Split::Shared shared;
     admit_next_kernel();
-    Attender<1> attender = {{a, a.tiles[blockIdx.z], blockIdx.y}, shared};
+    Split attender = {{a, a.tiles[blockIdx.z], blockIdx.y}, shared};
     const u32 splits = attender.tile.queries ? attender.last_split() + 1 : 0;
     const u32 first = attender.first_split() + blockIdx.x;
     Page next = first < splits ? attender.page(first) : Page{};

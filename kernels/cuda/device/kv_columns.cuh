@@ -156,18 +156,19 @@ struct Columns {
 #endif
 };
 
-// A warp's quarter of latent attention's values, which are the first HEAD_SIZE cells of the keys. A lane reads N
-// neighbouring dimensions of a position at once, so column g of product n is the quarter's dimension N * g + n.
-// Positions from `valid` on read as zero.
+// One of the SLICES of a warp's quarter of latent attention's values, which are the first HEAD_SIZE cells of the keys.
+// A lane reads N neighbouring dimensions of a position at once, so column g of product n is the slice's dimension N * g
+// + n. Positions from `valid` on read as zero.
 struct LatentColumns {
-    static constexpr int N = HEAD_SIZE / 32;
+    static constexpr int N = HEAD_SIZE % 256 ? HEAD_SIZE / 32 : 8, SLICES = HEAD_SIZE / 32 / N;
     Page page;
-    int valid;
+    int valid, slice;
 
-    INLINE LatentColumns(const Page& page, int valid) : page(page), valid(valid) {}
+    // The first of a column's dimensions.
+    static INLINE u32 dimension(int slice, int column) { return ((SLICES * warp() + slice) * 8 + column) * N; }
 
     INLINE const Stored* cells(int position, int column) const {
-        return page.keys() + position * KEY_SIZE + (8 * warp() + column) * N;
+        return page.keys() + position * KEY_SIZE + dimension(slice, column);
     }
 
 #if KV_F32
@@ -188,37 +189,36 @@ struct LatentColumns {
     struct Run {
         static constexpr int BYTES = N * sizeof(Stored), WORD_CELLS = 4 / sizeof(Stored);
         u32 words[(BYTES + 3) / 4], scale;
-
-        INLINE u32 cell(int n) const { return words[n / WORD_CELLS] >> n % WORD_CELLS * KV_BITS & (1u << KV_BITS) - 1; }
     };
 
     INLINE Run run(int position) const {
         Run run = {};
         if (position >= valid) return run;
         const Stored* from = cells(position, lane() / 4);
-        UNROLL
-        for (int i = 0; i < Run::BYTES / 16; i++) {
-            const uint4 words = ((const uint4*)from)[i];
-            run.words[4 * i] = words.x, run.words[4 * i + 1] = words.y;
-            run.words[4 * i + 2] = words.z, run.words[4 * i + 3] = words.w;
+        constexpr bool IS_VECTOR = Run::BYTES == 8 || Run::BYTES == 16;
+        if (IS_VECTOR) {
+            const auto vector = *(const Words<IS_VECTOR ? Run::BYTES : 4>*)from;
+            UNROLL
+            for (int i = 0; i < sizeof(vector) / 4; i++) run.words[i] = vector.words[i];
+        } else {
+            UNROLL
+            for (int n = 0; n < N; n++) run.words[n / Run::WORD_CELLS] |= u32(from[n]) << n % Run::WORD_CELLS * KV_BITS;
         }
-        UNROLL
-        for (int n = Run::BYTES < 16 ? 0 : N; n < N; n++)
-            run.words[n / Run::WORD_CELLS] |= u32(from[n]) << n % Run::WORD_CELLS * KV_BITS;
         if (KV_INT8) run.scale = page.key_scales()[position];
         return run;
     }
 
     // Cell n of two positions, as two f16.
     static INLINE u32 pair(const Run& low, const Run& high, int n) {
-        const u32 both = low.cell(n) | high.cell(n) << 16;
+        const u32 selector = KV_INT8 ? 0x0400 + n % 4 * 0x0101 : 0x5410 + n % 2 * 0x2222;
+        const u32 both = __byte_perm(low.words[n / Run::WORD_CELLS], high.words[n / Run::WORD_CELLS], selector);
         return KV_INT8 ? widen(both, 0x4240, low.scale | high.scale << 16) : both;
     }
 
     template <int M>
     INLINE void multiply(float (&c)[M][N][4], const SharedRow<PAGE_TOKENS>* rows) const {
         const int g = lane() / 4;
-        UNROLL_BY(2)
+        UNROLL_BY(4)
         for (int first = 0; first < PAGE_TOKENS; first += 16) {
             const int k = first + lane() % 4 * 4;
             const Run runs[4] = {run(k), run(k + 1), run(k + 2), run(k + 3)};
@@ -233,9 +233,3 @@ struct LatentColumns {
     }
 #endif
 };
-
-#if LATENT
-typedef LatentColumns ValueColumns;
-#else
-typedef Columns<true, false> ValueColumns;
-#endif

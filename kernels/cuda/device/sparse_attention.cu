@@ -140,16 +140,14 @@ KERNEL __launch_bounds__(128, 2) attend_chosen(const AttentionArgs a) {
     for (u32 split = blockIdx.x; split <= tile.position / PAGE_TOKENS; split += gridDim.x) {
         gathered.find(a, token, at, kv_head, split);
         const GatheredColumns<false> keys(gathered);
-        float sums[1][Attender<1>::N][4] = {};
         if (Attender<1>::LOADS_BOTH) {
             const GatheredColumns<true> values(gathered);
             attender.weigh(keys, split * PAGE_TOKENS);
-            values.multiply(sums, shared.weights);
+            attender.add_values(values);
         } else {
             attender.weigh(keys, split * PAGE_TOKENS);
-            GatheredColumns<true>(gathered).multiply(sums, shared.weights);
+            attender.add_values(GatheredColumns<true>(gathered));
         }
-        attender.merge_split(sums);
     }
     attender.flush(blockIdx.x);
 }

@@ -56,12 +56,19 @@ fn stages_pages(shape: AttentionShape, kv: KvType) -> bool {
     kv != KvType::F32 && !shape.is_latent() && shape.head_size <= 256
 }
 
+/// The queries in a tile of a small window. Latent attention has many for each of its large pages.
+fn split_queries(shape: AttentionShape, kv: KvType) -> usize {
+    // Shared memory holds 32 queries of this size.
+    const MOST_KEY_SIZE: usize = 576;
+    if shape.is_latent() && kv != KvType::F32 && shape.key_size() <= MOST_KEY_SIZE { 32 } else { 16 }
+}
+
 /// The queries in a tile of a large window: as many as the registers hold.
 fn whole_queries(shape: AttentionShape, kv: KvType) -> usize {
     match kv {
         _ if stages_pages(shape, kv) => 128,
         KvType::F32 => 16,
-        _ => (8192 / shape.key_size().next_power_of_two()).clamp(16, 64),
+        _ => (8192 / shape.key_size().next_power_of_two()).clamp(split_queries(shape, kv), 64),
     }
 }
 
@@ -73,7 +80,7 @@ fn tiling(
 ) -> Tiling {
     let most = whole_queries(shape, kv);
     let tile_queries = match window.is_small() {
-        true => 16,
+        true => split_queries(shape, kv),
         false if stages_pages(shape, kv) => {
             (window.tokens * shape.heads / FEWEST_BLOCKS / 32 * 32).clamp(32, most)
         }
@@ -109,6 +116,7 @@ macro_rules! attention_files {
     () => {
         device_files!(
             "mma.cuh",
+            "async_copy.cuh",
             "rope.cuh",
             "kv_cache.cuh",
             "kv_columns.cuh",
@@ -122,7 +130,7 @@ fn unit(Attention { shape, sinks, sliding_window, mask, .. }: Attention, kv: KvT
     static SOURCE: Source = Source {
         name: "attention",
         declarations,
-        text: concat!(attention_files!(), device_files!("async_copy.cuh", "staged_attention.cu")),
+        text: concat!(attention_files!(), device_files!("staged_attention.cu")),
     };
     static SPARSE_SOURCE: Source = Source {
         name: "sparse_attention",
@@ -148,6 +156,7 @@ fn unit(Attention { shape, sinks, sliding_window, mask, .. }: Attention, kv: KvT
         ("CHOSEN_BLOCKS", mask.map_or(0, |mask| mask.blocks)),
         ("BLOCK_TOKENS", mask.map_or(1, |mask| mask.block_tokens)),
         ("STAGES_PAGES", stages_pages(shape, kv).into()),
+        ("SPLIT_QUERIES", split_queries(shape, kv)),
         ("WHOLE_QUERIES", whole_queries(shape, kv)),
         ("PARTIAL_FLOATS", partial_floats(shape)),
     ];
