@@ -46,12 +46,19 @@ struct Convolution {
     // Convolves four channels, through SiLU, and keeps their inputs if it is to. A draft adds only its own.
     INLINE float4 apply(u32 first) const {
         float4 sums = {};
-        UNROLL_BY(4)
-        for (u32 tap = 0; tap < a.taps; tap++) {
-            const float* w = a.weights + first * a.taps + tap;
+        const auto add_tap = [&](u32 tap, float4 w) {
             const float4 x = inputs((a.taps - 1 - tap) * a.dilation, first);
-            sums = {fmaf(w[0], x.x, sums.x), fmaf(w[a.taps], x.y, sums.y), fmaf(w[2 * a.taps], x.z, sums.z),
-                    fmaf(w[3 * a.taps], x.w, sums.w)};
+            sums = {fmaf(w.x, x.x, sums.x), fmaf(w.y, x.y, sums.y), fmaf(w.z, x.z, sums.z), fmaf(w.w, x.w, sums.w)};
+        };
+        const float* w = a.weights + first * a.taps;
+        // Lanes' weights lie far apart, so each load is slow. The usual four taps of a channel take only one.
+        if (a.taps == 4) {
+            const float4 *fours = (const float4*)w, c[4] = {fours[0], fours[1], fours[2], fours[3]};
+            add_tap(0, {c[0].x, c[1].x, c[2].x, c[3].x}), add_tap(1, {c[0].y, c[1].y, c[2].y, c[3].y});
+            add_tap(2, {c[0].z, c[1].z, c[2].z, c[3].z}), add_tap(3, {c[0].w, c[1].w, c[2].w, c[3].w});
+        } else {
+            for (u32 tap = 0; tap < a.taps; tap++)
+                add_tap(tap, {w[tap], w[a.taps + tap], w[2 * a.taps + tap], w[3 * a.taps + tap]});
         }
         const u32 kept = after ? history_tokens() : 0;
         UNROLL_BY(3)
