@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 
 use anyhow::{Context, Result, ensure};
 use terrace_board::{Backoff, now_ns};
-use terrace_cuda::args::{self, MOST_PREFETCHES, Prefetch, TAG_BANK_BITS};
+use terrace_cuda::args::{self, MOST_PREFETCHES, Prefetches, TAG_BANK_BITS};
 use terrace_cuda::{Addresses, Card, Command, Event, Kernels, Launch, PinnedStaging, Ptr, Stream};
 use terrace_device::{Fetch, Queue, STAGING_BUFFERS, Setup, Staged, StagedExperts, Staging};
 use terrace_ids::Place;
@@ -28,17 +28,12 @@ pub struct Issuer {
     pub passes: u64,
     setup: Setup,
     pinned: PinnedStaging,
-    prefetches: Ptr<Prefetch>,
+    /// `Prefetches::landed`, and the prefetches that were started so far.
+    landed: Ptr<u32>,
+    prefetches: u32,
     /// Fills the staging buffers, beside the kernels.
     fetches: CopyStream,
     buffers: Vec<StagingEvents>,
-}
-
-/// The last forecast that asked for prefetches, and whether it gets them.
-#[derive(Default)]
-struct LastForecast {
-    tag: u32,
-    is_served: bool,
 }
 
 impl Issuer {
@@ -50,7 +45,8 @@ impl Issuer {
             passes: 0,
             setup: setup.clone(),
             pinned: at.pinned,
-            prefetches: at.card.prefetches,
+            landed: at.card.prefetches.cast::<u8>().skip(std::mem::offset_of!(Prefetches, landed)).cast(),
+            prefetches: 0,
             fetches: CopyStream(Stream::new(card)?),
             buffers: (0..STAGING_BUFFERS).map(events).collect::<Result<_>>()?,
         })
@@ -174,53 +170,40 @@ impl Issuer {
         // SAFETY: the word is aligned, pinned for good, and only ever stored whole.
         let (finished, stamp) =
             (unsafe { AtomicU64::from_ptr(self.pinned.finished.0 as *mut u64) }, self.passes);
-        let mut seen = LastForecast::default();
         // Pairs with the fence in `end_window`.
         let is_done = || finished.load(Ordering::Acquire) == stamp;
         // SAFETY: by the caller's promise.
-        self.poll(is_done, |issuer| unsafe { issuer.prefetch(&mut seen, staging, banks) })
+        let prefetch = |issuer: &mut Self| unsafe { issuer.prefetch(staging, banks) };
+        self.poll(is_done, prefetch)?;
+        // The card counts on every request being served, even one that has come to nothing.
+        prefetch(self)
     }
 
+    /// Starts the copies that the card has asked for, in order.
+    ///
     /// # Safety
     /// As for `finish`.
-    unsafe fn prefetch(
-        &mut self,
-        seen: &mut LastForecast,
-        staging: &Staging<'_>,
-        banks: &[Bank],
-    ) -> Result<()> {
-        for index in 0..MOST_PREFETCHES {
+    unsafe fn prefetch(&mut self, staging: &Staging<'_>, banks: &[Bank]) -> Result<()> {
+        loop {
+            let at = self.pinned.prefetches.skip(self.prefetches as usize % MOST_PREFETCHES);
             // SAFETY: the word is aligned, pinned for good, and only ever stored whole.
-            let request = unsafe { AtomicU64::from_ptr(self.pinned.prefetches.skip(index).0 as *mut u64) };
-            if request.load(Ordering::Relaxed) == 0 {
-                continue;
-            }
-            let word = request.swap(0, Ordering::Relaxed);
-            let (tag, bank) = ((word >> 32) as u32, (word >> 32) as usize % (1 << TAG_BANK_BITS));
-            let (Place::Ram(offset), true) = (Place::from_word(word as u32), tag == self.tag(bank)) else {
-                continue;
-            };
-            // A link that is still busy with an earlier bank would bring this one's too late as well.
-            if seen.tag != tag {
-                (seen.tag, seen.is_served) = (tag, self.fetches.0.is_idle()?);
-            }
-            if !seen.is_served {
-                continue;
-            }
-            let bank = &banks[bank];
-            let slot = self.prefetches.skip(Staging::prefetch_nth(bank, index));
-            // SAFETY: the card reads the target only once it has seen this tag. If the copy outlasts the pass, it may read
-            // a place that is being overwritten, but then its tag is stale, and later copies follow it in the stream.
+            let request = unsafe { AtomicU64::from_ptr(at.0 as *mut u64) };
+            let word = request.load(Ordering::Relaxed);
+            let Place::Ram(offset) = Place::from_word(word as u32) else { return Ok(()) };
+            // The card uses the word again only once this copy has landed.
+            request.store(0, Ordering::SeqCst);
+            let (bank, index) =
+                ((word >> 32) as usize / MOST_PREFETCHES, (word >> 32) as usize % MOST_PREFETCHES);
+            self.prefetches = self.prefetches.wrapping_add(1);
+            // SAFETY: the card reads the target only once it has seen this count. A copy that outlasts the pass may read a
+            // place that is being overwritten, but then nobody reads its target, and later copies follow it in the stream.
             unsafe {
                 staging
-                    .prefetch(bank, index, offset)?
+                    .prefetch(&banks[bank], index, offset)?
                     .into_iter()
                     .try_for_each(|copy| self.fetches.copy(copy))?;
-                self.fetches
-                    .0
-                    .store_at(slot.cast::<u8>().skip(std::mem::offset_of!(Prefetch, landed)).cast(), tag)?;
+                self.fetches.0.store_at(self.landed, self.prefetches)?;
             }
         }
-        Ok(())
     }
 }

@@ -30,7 +30,14 @@ impl Scratch {
     fn launches(&self, bank: &Bank, form: Form, items: usize, rows: Ptr<f32>, card: Card) -> [Launch; 2] {
         let multiprocessors = card.multiprocessors;
         self.experts.launches(
-            ExpertWork { form, layout: bank.layout, input: self.input, rows, multiprocessors },
+            ExpertWork {
+                form,
+                layout: bank.layout,
+                input: self.input,
+                rows,
+                prefetches: Ptr::NULL,
+                multiprocessors,
+            },
             0,
             items,
         )
@@ -74,7 +81,12 @@ impl PeerRunner for CudaPeer {
                 bail!("expert {} is not on the peer", job.expert)
             };
             let (blob, end) = (slots.get(offset, bank.layout.bytes)?.address(), job.first + job.count);
-            let item = |first| Item { blob, first, count: (end - first).min(form.tokens() as u32) };
+            let item = |first| Item {
+                blob,
+                first,
+                count: (end - first).min(form.tokens() as u32) as u16,
+                prefetch: 0,
+            };
             items.extend((job.first..end).step_by(form.tokens()).map(item));
         }
 

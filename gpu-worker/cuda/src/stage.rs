@@ -9,8 +9,8 @@ use terrace_board::MailboxAddresses;
 use terrace_cuda::args::{self, Range, SMALL_WINDOW_TOKENS, WindowDescriptor};
 use terrace_cuda::{Addresses, Arena, Card, Graph, Kernels, LoweredStage, Ptr, WindowShape, copy_ranges};
 use terrace_device::{
-    Buffer, COPY_PATIENCE, Counters, Outcome, PageTables, Pass, Scratch, Setup, Sizes, StageRunner,
-    StagedExperts,
+    Buffer, COPY_PATIENCE, Costs, Counters, Outcome, PageTables, Pass, Prefetching, Scratch, Setup, Sizes,
+    StageRunner, StagedExperts,
 };
 use terrace_ids::WorkerId;
 use terrace_program::passes::banks_of;
@@ -145,6 +145,9 @@ impl CudaStage {
         for (addresses, mailbox) in mailboxes.iter_mut().zip(board.mailboxes(stage, pass.window)) {
             *addresses = mailbox.addresses();
         }
+        let Prefetching { most, hit, mixer, cpu, patience_ns } = pass.prefetching;
+        let prefetching = args::Prefetching { most: most as u32, hit, mixer, cpu, patience_ns };
+        let Costs { hit, link, prefetched, cpu, cpu_token } = pass.costs;
         let descriptor = WindowDescriptor {
             changes: pass.table.len() as u32,
             id: pass.window,
@@ -154,11 +157,8 @@ impl CudaStage {
             store: pass.experts.store.address(),
             pullable_bytes: pass.experts.store.bytes() as u64,
             copy_patience_ns: COPY_PATIENCE.as_nanos() as u64,
-            hit_cost: pass.costs.hit,
-            link_cost: pass.costs.link,
-            cpu_cost: pass.costs.cpu,
-            cpu_token_cost: pass.costs.cpu_token,
-            prefetches: pass.prefetches as u32,
+            costs: args::Costs { hit, link, prefetched, cpu, cpu_token },
+            prefetching,
             staged_bytes: pass.staging.area.expert_bytes as u32,
             wait_for_copies: pass.wait_for_copies.into(),
             first_exchange: pass.first_exchange as u32,
@@ -197,6 +197,7 @@ impl CudaStage {
                 timed_hits,
                 timed_hits_ns,
                 busy_ns: card_ns,
+                exchanges_ns,
                 ..
             } = pinned.counters.read_all(1)[0];
             Outcome {
@@ -218,6 +219,7 @@ impl CudaStage {
                     timed_hits,
                     timed_hits_ns,
                     card_ns,
+                    exchanges_ns,
                 },
             }
         }

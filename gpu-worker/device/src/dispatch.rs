@@ -8,7 +8,7 @@ use std::cmp::Reverse;
 use terrace_board::{FORECAST_EXPERTS, Job};
 use terrace_ids::{Helper, Place, TableEntry};
 
-use crate::{Costs, Counters, Staged};
+use crate::{Costs, Counters, Prefetching, StageWork, Staged};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Owner {
@@ -48,14 +48,25 @@ pub struct ExpectedMisses {
 }
 
 impl ExpectedMisses {
-    /// Given a bank's table, and which of its experts the forecast names. The highest `prefetches` are copied.
-    pub fn new(table: &[TableEntry], is_named: impl Fn(usize) -> bool, prefetches: usize) -> Self {
+    /// Given a bank's table, and which of its experts the forecast names. The highest are copied, as many as the link has
+    /// time for beside the current bank's work.
+    pub fn new(
+        table: &[TableEntry],
+        is_named: impl Fn(usize) -> bool,
+        prefetching: Prefetching,
+        current: &Dispatch,
+    ) -> Self {
         let miss = |(expert, entry): (usize, &TableEntry)| match Place::from_word(entry.now) {
             Place::Ram(offset) if is_named(expert) && entry.round == 0 => Some((expert, offset)),
             _ => None,
         };
         let mut misses = Vec::from_iter(table.iter().enumerate().filter_map(miss));
-        let prefetched = misses.drain(misses.len().saturating_sub(prefetches)..).rev().collect();
+        let copied = prefetching.count(
+            misses.len(),
+            current.stage_work(),
+            current.owned_by(Owner::Helper(Helper::Cpu)),
+        );
+        let prefetched = misses.drain(misses.len() - copied..).rev().collect();
         let announced = misses.iter().take(FORECAST_EXPERTS).map(|&(expert, _)| table[expert].now).collect();
         Self { announced, prefetched }
     }
@@ -108,20 +119,28 @@ impl Dispatch {
             |job: &&Job| matches!(Place::from_word(job.place), Place::Ram(offset) if can_pull(offset));
         let mut misses = Vec::from_iter(self.picked.iter().rev().filter(is_pullable));
         misses.sort_by_key(|job| Reverse(job.count));
-        let pulls = costs.for_the_link(&Vec::from_iter(misses.iter().map(|job| job.count)), self.in_slots());
+        let pulls =
+            costs.for_the_link(&Vec::from_iter(misses.iter().map(|job| job.count)), self.stage_work());
         for job in &misses[..pulls] {
             self.owners[job.expert as usize] = Owner::Pulled;
         }
     }
 
-    fn in_slots(&self) -> usize {
-        self.picked.iter().filter(|job| matches!(Place::from_word(job.place), Place::Slot(_))).count()
+    fn owned_by(&self, owner: Owner) -> usize {
+        self.picked.iter().filter(|job| self.owners[job.expert as usize] == owner).count()
+    }
+
+    /// In a small window. Unlike a card's, the prefetches of `host` have always landed.
+    fn stage_work(&self) -> StageWork {
+        let [hits, landed, copies] =
+            [Owner::Hit, Owner::Staged(0), Owner::Pulled].map(|owner| self.owned_by(owner));
+        StageWork { experts: hits + landed + copies, landed, copies }
     }
 
     /// What this exchange adds to `Counters::timed_hits`.
     pub fn hits_to_time(&self) -> u32 {
-        let has = |owner| self.picked.iter().any(|job| self.owners[job.expert as usize] == owner);
-        if has(Owner::Helper(Helper::Cpu)) && !has(Owner::Pulled) { self.in_slots() as u32 } else { 0 }
+        let StageWork { experts, copies, .. } = self.stage_work();
+        if self.owned_by(Owner::Helper(Helper::Cpu)) > 0 && copies == 0 { experts as u32 } else { 0 }
     }
 
     /// Makes each owner's list.

@@ -14,7 +14,7 @@ mod tower;
 
 pub use buffer::{Buffer, Transfer};
 pub use caches::{PageTables, cache_layout, page_tables};
-pub use costs::{Costs, CpuTime};
+pub use costs::{Costs, CpuTime, Prefetching, StageWork};
 pub use device::{Device, DeviceInfo, PeerRunner, Queue, StageRunner};
 pub use dispatch::{Dispatch, ExpectedMisses, Owner, WorkList};
 pub use pass::{COPY_PATIENCE, Counters, ExpertMemory, Outcome, Pass, Scratch};

@@ -5,7 +5,7 @@ use std::time::Duration;
 use terrace_ids::TableEntry;
 use terrace_program::{Batch, PassKind};
 
-use crate::{Buffer, Costs, Staging};
+use crate::{Buffer, Costs, Prefetching, Staging};
 
 /// How long a bank's dispatch waits for copies before it makes their experts misses.
 pub const COPY_PATIENCE: Duration = Duration::from_secs(1);
@@ -39,9 +39,9 @@ pub struct Pass<'a> {
     /// Set above `Sizes::own_tokens`, and the same for all passes of a window that run all its tokens.
     pub scratch: Option<Scratch>,
     pub staging: Staging<'a>,
-    /// For a small window: what decides its pulls, and the most experts that each forecast prefetches.
+    /// For a small window: what decides its pulls, and its prefetches.
     pub costs: Costs,
-    pub prefetches: usize,
+    pub prefetching: Prefetching,
     /// A picked expert whose copy is under way is waited for, instead of being a miss.
     pub wait_for_copies: bool,
 }
@@ -67,7 +67,7 @@ pub struct Counters {
     pub misses: u32,
     /// Of the misses, those that went to the cpu-worker.
     pub cpu_pairs: u32,
-    /// Distinct experts: sent to the cpu-worker, read in place by the stage, prefetched in time, and sent to the
+    /// Distinct experts: sent to the cpu-worker, read in place by the stage, prefetched and used, and sent to the
     /// cpu-worker with `Place::File`.
     pub cpu_experts: u32,
     pub pulled_experts: u32,
@@ -76,10 +76,11 @@ pub struct Counters {
     /// By helper.
     pub helper_wait_ns: [u64; 2],
     pub copy_wait_ns: u64,
-    /// In the exchanges with an order for the cpu-worker and no pull: the distinct experts that the stage had in its
+    /// In the exchanges with an order for the cpu-worker and an idle link: the distinct experts that the stage had in its
     /// slots, and its time until it began to wait.
     pub timed_hits: u32,
     pub timed_hits_ns: u64,
-    /// The pass's time on a card's own clock. Zero for `host`.
+    /// On a card's own clock, and zero for `host`: the pass's time, and its part from each dispatch until all rows are there.
     pub card_ns: u64,
+    pub exchanges_ns: u64,
 }

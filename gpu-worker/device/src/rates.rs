@@ -5,7 +5,7 @@ use std::fmt;
 use terrace_board::Geometry;
 use terrace_program::{Bank, StageProgram};
 
-use crate::{Costs, Counters, CpuTime};
+use crate::{Costs, Counters, CpuTime, Prefetching};
 
 /// The share of the link that prefetches count on, since swaps use it too.
 const LINK_WORTH: f32 = 0.8;
@@ -14,6 +14,8 @@ const UNPINNED_RATE: f32 = 6.0;
 const FILE_RATE: f32 = 1.5;
 /// From a forecast to the start of its first copy.
 const PREFETCH_DELAY_NS: f32 = 15e3;
+/// A prefetch that takes this many times its usual time is given up.
+const PREFETCH_PATIENCE: f32 = 4.0;
 /// How far a small pass moves an estimate, and how far one exchange of a large pass does.
 const SMALL_GAIN: f32 = 0.05;
 const LARGE_GAIN: f32 = 0.5;
@@ -30,8 +32,8 @@ pub struct Rates {
     mean_expert_bytes: f32,
     hit_ns: f32,
     untimed_passes: u32,
-    /// From one exchange of a small pass to the next, on a card.
-    layer_ns: f32,
+    /// From the end of one exchange of a small pass to the start of the next, on a card.
+    mixer_ns: f32,
     /// A small order is mostly waiting for RAM, and has been forecast, so the two are learned apart.
     small_orders: CpuTime,
     pub(crate) large_orders: CpuTime,
@@ -51,7 +53,7 @@ impl Rates {
             mean_expert_bytes: bytes as f32,
             hit_ns: 0.0,
             untimed_passes: MOST_UNTIMED_PASSES - WARM_UP_PASSES,
-            layer_ns: 0.0,
+            mixer_ns: 0.0,
             small_orders: CpuTime::new(bytes, SMALL_GAIN),
             large_orders: CpuTime::new(bytes, LARGE_GAIN),
             shares: vec![1.0 / geometry.experts as f32; geometry.banks * geometry.experts],
@@ -67,7 +69,7 @@ impl Rates {
             return Costs::of_share(0.0);
         }
         let CpuTime { expert_ns, token_ns, .. } = self.small_orders;
-        Costs { hit: self.hit_ns, link: self.pull_ns(), cpu: expert_ns, cpu_token: token_ns }
+        Costs { hit: self.hit_ns, link: self.pull_ns(), prefetched: 0.0, cpu: expert_ns, cpu_token: token_ns }
     }
 
     /// For a bank of whose misses this share is in the model file.
@@ -76,14 +78,29 @@ impl Rates {
         let rate = if self.link > 0.0 { self.link } else { UNPINNED_RATE };
         let [link, file] =
             [1.0 / rate, in_file / FILE_RATE].map(|byte_ns| bank.layout.bytes as f32 * byte_ns);
-        Costs { hit: 0.0, link: link + file, cpu: expert_ns + file, cpu_token: token_ns }
+        Costs { link: link + file, cpu: expert_ns + file, cpu_token: token_ns, ..Costs::default() }
     }
 
-    /// How many experts can cross the link between a forecast and its bank. None does if the CPU helps and is the quicker:
-    /// it is then bound by the RAM that the copies would read too, and it uses the forecast itself.
-    pub fn prefetches(&self, cpu_helps: bool) -> usize {
-        let pays = !cpu_helps || self.pull_ns() < self.small_orders.expert_ns + self.small_orders.token_ns;
-        if pays { (LINK_WORTH * (self.layer_ns - PREFETCH_DELAY_NS) / self.pull_ns()) as usize } else { 0 }
+    /// For up to `most` of each forecast's misses. Nothing is prefetched if the CPU helps and is the quicker: it is then
+    /// bound by the RAM that the copies would read too, and it uses the forecast itself.
+    pub fn prefetching(&self, most: usize, cpu_helps: bool, may_wait: bool) -> Prefetching {
+        let copy_ns = self.pull_ns() / LINK_WORTH;
+        let cpu_ns = self.small_orders.expert_ns + self.small_orders.token_ns;
+        if self.mixer_ns == 0.0 || self.link == 0.0 || cpu_helps && cpu_ns <= self.pull_ns() {
+            return Prefetching::default();
+        }
+        Prefetching {
+            most,
+            hit: self.hit_ns / copy_ns,
+            mixer: (self.mixer_ns - PREFETCH_DELAY_NS) / copy_ns,
+            // A miss that is left to a CPU at rest is pulled, after all the copies.
+            cpu: if cpu_helps { cpu_ns / copy_ns } else { most as f32 },
+            patience_ns: if may_wait {
+                (PREFETCH_PATIENCE * (copy_ns + PREFETCH_DELAY_NS)) as u32
+            } else {
+                0
+            },
+        }
     }
 
     /// Learns from a small main pass through this many banks, for which the cpu-worker worked this long, if it was awake.
@@ -99,11 +116,12 @@ impl Rates {
         let was_due = self.untimed_passes == MOST_UNTIMED_PASSES;
         let gain = if was_due { LARGE_GAIN } else { SMALL_GAIN };
         follow(&mut self.hit_ns, counters.timed_hits_ns, counters.timed_hits as usize, gain);
-        follow(&mut self.layer_ns, counters.card_ns, banks, SMALL_GAIN);
+        follow(&mut self.mixer_ns, counters.card_ns.saturating_sub(counters.exchanges_ns), banks, SMALL_GAIN);
         let is_untimed = counters.timed_hits == 0 && !was_due;
         self.untimed_passes = if is_untimed { self.untimed_passes + 1 } else { 0 };
-        // A read from the file says nothing about the speed of the CPU.
-        let is_telling = counters.file_reads == 0 && counters.cpu_experts + counters.pulled_experts > 0;
+        // Neither a read from the file, nor a CPU that prefetches have left idle, says anything about its speed.
+        let was_passed_over = counters.pulled_experts > 0 && counters.prefetched_experts == 0;
+        let is_telling = counters.file_reads == 0 && (counters.cpu_experts > 0 || was_passed_over);
         if let Some(busy_ns) = cpu_busy_ns.filter(|_| is_telling) {
             self.small_orders.observe(counters.cpu_experts, counters.cpu_pairs, busy_ns);
         }
@@ -122,7 +140,7 @@ impl fmt::Display for Rates {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let micros = |ns: f32| format!("{:.1} µs", ns / 1e3);
         let cpu = |time: CpuTime| format!("{} and {} a token", micros(time.expert_ns), micros(time.token_ns));
-        write!(f, "the link moves {:.1} GB/s; a layer takes {}, ", self.link, micros(self.layer_ns))?;
+        write!(f, "the link moves {:.1} GB/s; a mixer takes {}, ", self.link, micros(self.mixer_ns))?;
         write!(f, "a hit {}, a pull {}, ", micros(self.hit_ns), micros(self.pull_ns()))?;
         write!(f, "a miss on the CPU {}, and in a prompt {}", cpu(self.small_orders), cpu(self.large_orders))
     }
@@ -133,6 +151,7 @@ mod tests {
     use terrace_format::{ExpertLayout, Shape, TensorType};
 
     use super::*;
+    use crate::StageWork;
 
     /// An expert takes the link 100 µs.
     fn rates() -> Rates {
@@ -143,19 +162,24 @@ mod tests {
     }
 
     #[test]
-    fn forecasts_are_prefetched_as_far_as_a_layer_allows_unless_the_cpu_helps_and_is_quicker() {
-        let prefetches = |layer_us: u64, cpu_us: u64, cpu_helps| {
-            let mut rates = rates();
-            let counters =
-                Counters { cpu_experts: 1, cpu_pairs: 1, card_ns: 1000 * layer_us, ..Counters::default() };
+    fn forecasts_are_prefetched_unless_the_cpu_helps_and_is_quicker() {
+        // How many of six misses are copied, behind an exchange that takes no time.
+        let prefetches = |mixer_us: u64, cpu_us: u64, cpu_helps, may_wait| {
+            let (mut rates, card_ns) = (rates(), 1000 * (mixer_us + 700));
+            let counters = Counters {
+                cpu_experts: 1,
+                cpu_pairs: 1,
+                card_ns,
+                exchanges_ns: 700_000,
+                ..Counters::default()
+            };
             (0..200).for_each(|_| rates.observe_small(&counters, 1, Some(1000 * cpu_us)));
-            rates.prefetches(cpu_helps)
+            rates.prefetching(8, cpu_helps, may_wait).count(6, StageWork::default(), 0)
         };
-        assert_eq!(
-            [(450, 150), (90, 150), (450, 60)].map(|(layer, cpu)| prefetches(layer, cpu, true)),
-            [3, 0, 0]
-        );
-        assert_eq!(prefetches(450, 60, false), 3);
+        let cases = [(450, 150), (90, 150), (450, 60)];
+        assert_eq!(cases.map(|(mixer, cpu)| prefetches(mixer, cpu, true, true)), [5, 4, 0]);
+        assert_eq!(cases.map(|(mixer, cpu)| prefetches(mixer, cpu, true, false)), [3, 0, 0]);
+        assert_eq!(prefetches(450, 60, false, true), 6);
     }
 
     #[test]
@@ -164,7 +188,9 @@ mod tests {
         let passes_that_pull = |hit_ns: u64| {
             let mut rates = rates();
             let pulls = |_: &u32| {
-                let pulled_experts = rates.small_costs().for_the_link(&[1], 6) as u32;
+                let pulled_experts =
+                    rates.small_costs().for_the_link(&[1], StageWork { experts: 6, ..StageWork::default() })
+                        as u32;
                 let (on_cpu, timed_hits) = (1 - pulled_experts, 6 * (1 - pulled_experts));
                 let timed_hits_ns = hit_ns * u64::from(timed_hits);
                 let counters = Counters { pulled_experts, timed_hits, timed_hits_ns, ..Counters::default() };

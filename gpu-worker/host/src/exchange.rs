@@ -242,7 +242,12 @@ impl<'a> Exchanges<'a> {
             picks.iter().for_each(|pick| is_named[pick.expert as usize] = true);
         }
         let table = &self.routing.table[next.expert_numbers()];
-        let misses = ExpectedMisses::new(table, |expert| is_named[expert], self.pass.prefetches);
+        let misses = ExpectedMisses::new(
+            table,
+            |expert| is_named[expert],
+            self.pass.prefetching,
+            &self.routing.dispatch,
+        );
         if !misses.announced.is_empty() {
             self.mailbox(Helper::Cpu).post_forecast(self.pass.window, bank, &misses.announced);
         }

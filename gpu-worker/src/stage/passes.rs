@@ -2,7 +2,9 @@
 
 use anyhow::{Context, Result};
 use terrace_board::Board;
-use terrace_device::{Costs, Counters, CpuHelp, ExpertMemory, Outcome, Pass, StagedExperts, Staging};
+use terrace_device::{
+    Costs, Counters, CpuHelp, ExpertMemory, Outcome, Pass, Prefetching, StagedExperts, Staging, StagingArea,
+};
 use terrace_ids::{Helper, Place};
 use terrace_program::PassKind;
 use terrace_program::passes::banks_of;
@@ -45,22 +47,23 @@ impl Stage {
                 &mut self.inputs[InputSource::NgramRows as usize],
             )?;
         }
+        let area = self.memory_for(work.window, work.input.tokens.len())?.0;
         let forecasts = self.table.off_card().1 > 0
-            && (work.cpu_is_awake || self.prefetches(work)? > 0)
+            && (work.cpu_is_awake || self.prefetching(work, area)?.most > 0)
             && self.setup.may_forecast(work.input.tokens.len())
             && self.program.steps(PassKind::Forecasting).is_some();
         self.pass(if forecasts { PassKind::Forecasting } else { PassKind::Main }, work)
     }
 
-    /// The most experts that each of a window's forecasts prefetches.
-    fn prefetches(&self, work: &Work<'_>) -> Result<usize> {
+    fn prefetching(&self, work: &Work<'_>, area: StagingArea) -> Result<Prefetching> {
         let store = self.store()?;
         // A large window's loads have the staging buffers.
         let may_prefetch = self.signals_in_stream
             && work.input.tokens.len() <= self.setup.sizes.geometry.small_tokens
             && work.window.pull_share != Some(0.0)
             && store.registered().bytes() == store.bytes();
-        Ok(if may_prefetch { self.rates.prefetches(work.cpu_is_awake) } else { 0 })
+        let most = if may_prefetch { area.most_prefetches() } else { 0 };
+        Ok(self.rates.prefetching(most, work.cpu_is_awake, !self.setup.shares_hardware))
     }
 
     /// Runs `work`'s batch, on the rows in `self.inputs`.
@@ -84,10 +87,10 @@ impl Stage {
             ExpertMemory { slots: self.pool, store: store.registered() },
         );
         let costs = window.pull_share.map_or(self.rates.small_costs(), Costs::of_share);
-        let prefetches = if kind == PassKind::Forecasting {
-            self.prefetches(work)?.min(area.most_prefetches())
+        let prefetching = if kind == PassKind::Forecasting {
+            self.prefetching(work, area)?
         } else {
-            0
+            Prefetching::default()
         };
         let (changes, busy_ns_before) = (self.table.take_changes(), busy_ns());
         let place = |expert| Place::from_word(self.table.entry(expert).now);
@@ -120,7 +123,7 @@ impl Stage {
             scratch,
             staging,
             costs,
-            prefetches,
+            prefetching,
             wait_for_copies: window.wait_for_copies,
         };
         // SAFETY: `Input::new` checked the batch, `Table::apply` the places, and `Stage::run` armed the mailboxes. The

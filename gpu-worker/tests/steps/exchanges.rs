@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 
 use terrace_board::FORECAST_EXPERTS;
+use terrace_device::Prefetching;
 use terrace_ids::Helper;
 use terrace_program::steps::{Experts, InputSource};
 use terrace_program::{PassKind, Step};
@@ -56,7 +57,8 @@ fn check_pulls_and_forecasts(case: &Case, target: Target) {
             misses.sort_by_key(|&expert| Reverse((tokens_of(&picks, expert), expert)));
             let cost = |&expert: &u32| COSTS.cpu + tokens_of(&picks, expert) as f32 * COSTS.cpu_token;
             let time = |&pulls: &usize| {
-                let on_stage = hit_experts(step) as f32 * COSTS.hit + pulls as f32 * COSTS.link;
+                let on_stage =
+                    ((hit_experts(step) + pulls) as f32 * COSTS.hit).max(pulls as f32 * COSTS.link);
                 on_stage.max(misses[pulls..].iter().map(cost).sum())
             };
             let pulls = (0..=misses.len()).min_by(|a, b| time(a).total_cmp(&time(b))).unwrap();
@@ -97,31 +99,42 @@ fn check_pulls_and_forecasts(case: &Case, target: Target) {
     assert_eq!(kinds_seen.len(), 2, "there must be exchanges with pulls and without");
 }
 
-/// A card's copies race with its kernels, so any one of them may come too late.
+/// A card's copies race with its kernels. With patience it waits for them. With next to none it reads late ones in the
+/// store, and with none at all they are misses.
 fn a_forecasts_highest_misses_are_prefetched_and_never_reach_the_cpu(target: Target) {
     let [case, _] = cases::two_banks();
     let (steps, mut reference) =
         (routed_steps(&case), Reference::new(&case.weights, &case.prompts[0], case.kv));
-    let (expected, mut harness, mut in_time) = (reference.run(case.steps()), Harness::new(&case, target), 0);
-    harness.prefetches = 2;
-    for token in (0..case.tokens()).cycle().take(100) {
-        harness.next_window();
-        let results = harness.run_tokens(PassKind::Forecasting, token..token + 1);
-        assert_close(&results.rows[0], &expected[token], case.tolerance, "the row");
-        let (misses, count) = (
-            misses_among(&picks_of(&reference, &steps[1], token..token + 1)),
-            results.counters.prefetched_experts,
-        );
-        assert!(count as usize <= misses.len().min(2));
-        if count == 2 {
-            let (orders, highest) = (harness.orders.lock().unwrap(), &misses[misses.len() - 2..]);
-            let second_banks = orders.iter().filter(|(bank, _)| *bank == 1);
-            assert!(second_banks.flat_map(|(_, experts)| experts).all(|expert| !highest.contains(expert)));
-            in_time += 1;
+    let (expected, mut harness) = (reference.run(case.steps()), Harness::new(&case, target));
+    for patience_ns in [1_000_000_000, 1, 0] {
+        harness.prefetching = Prefetching { most: 2, mixer: 100.0, patience_ns, ..Prefetching::default() };
+        let mut both_used = 0;
+        for (number, first) in (0..case.tokens() - 2).cycle().take(100).enumerate() {
+            let tokens = first..first + 1 + number % 3;
+            harness.next_window();
+            let results = harness.run_tokens(PassKind::Forecasting, tokens.clone());
+            assert_close(
+                &results.rows.concat(),
+                &expected[tokens.clone()].concat(),
+                case.tolerance,
+                "the rows",
+            );
+            let (misses, used) = (
+                misses_among(&picks_of(&reference, &steps[1], tokens)),
+                results.counters.prefetched_experts as usize,
+            );
+            let due = misses.len().min(2);
+            assert!(used == due || used < due && patience_ns <= 1, "{used} of {due} after {patience_ns} ns");
+            let orders = std::mem::take(&mut *harness.orders.lock().unwrap());
+            if used == 2 {
+                let mut on_cpu =
+                    orders.iter().filter(|(bank, _)| *bank == 1).flat_map(|(_, experts)| experts);
+                assert!(on_cpu.all(|expert| !misses[misses.len() - 2..].contains(expert)));
+                both_used += 1;
+            }
         }
-        harness.orders.lock().unwrap().clear();
+        assert!(both_used > 0);
     }
-    assert!(in_time > 0);
 }
 
 fn in_a_large_window_the_cpu_gets_the_misses_with_the_fewest_tokens(target: Target) {

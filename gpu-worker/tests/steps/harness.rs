@@ -6,8 +6,9 @@ use std::time::Duration;
 use anyhow::Result;
 use terrace_board::{Board, Geometry, Memory, MemoryFile};
 use terrace_device::{
-    Buffer, Costs, Counters, CpuHelp, Device, ExpertMemory, ExpertSource, Fetch, PageTables, Pass, Queue,
-    Rates, Scratch, Setup, Sizes, StageRunner, StagedExperts, Staging, StagingArea, Transfer,
+    Buffer, Costs, Counters, CpuHelp, Device, ExpertMemory, ExpertSource, Fetch, PageTables, Pass,
+    Prefetching, Queue, Rates, Scratch, Setup, Sizes, StageRunner, StagedExperts, Staging, StagingArea,
+    Transfer,
 };
 use terrace_ids::{Helper, PAGE_TOKENS, Place, SMALL_WINDOW_TOKENS, TableEntry, WorkerId};
 use terrace_program::passes::banks_of;
@@ -26,7 +27,7 @@ const STATES: usize = 8;
 const OWN_TOKENS: usize = 40;
 /// So few that a large window's order is often cut down to them.
 pub const CPU_PAIRS: usize = 50;
-pub const COSTS: Costs = Costs { hit: 1.125, link: 3.0, cpu: 0.75, cpu_token: 0.25 };
+pub const COSTS: Costs = Costs { hit: 1.625, link: 5.125, prefetched: 0.0, cpu: 0.75, cpu_token: 0.25 };
 
 /// Every third expert is in a slot, and the others are in RAM.
 pub fn is_in_a_slot(expert: usize) -> bool {
@@ -61,7 +62,7 @@ pub struct Harness<'a> {
     staging: (StagingArea, Buffer),
     rates: Rates,
     /// As in `Pass` and `CpuHelp`.
-    pub prefetches: usize,
+    pub prefetching: Prefetching,
     pub fixed_share: Option<f32>,
     table: Vec<TableEntry>,
     pub window: u64,
@@ -228,7 +229,7 @@ impl<'a> Harness<'a> {
             scratch,
             staging,
             rates,
-            prefetches: 0,
+            prefetching: Prefetching::default(),
             fixed_share: None,
             table,
             window: 0,
@@ -287,7 +288,7 @@ impl<'a> Harness<'a> {
             scratch: (tokens.len() > OWN_TOKENS).then_some(self.scratch),
             staging,
             costs: COSTS,
-            prefetches: self.prefetches,
+            prefetching: self.prefetching,
             wait_for_copies: false,
         };
         let (board, exchanges) = (Arc::clone(&setup.board), banks.len());

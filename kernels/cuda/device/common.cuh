@@ -15,6 +15,8 @@ INLINE u32 lane() { return threadIdx.x % 32; }
 INLINE u32 warp() { return threadIdx.x / 32; }
 INLINE u32 grid_thread() { return blockIdx.x * blockDim.x + threadIdx.x; }
 INLINE u32 grid_threads() { return gridDim.x * blockDim.x; }
+// Of a power of two.
+INLINE u32 log_2(u32 power) { return __popc(power - 1); }
 INLINE float minus_infinity() { return __int_as_float(0xff800000); }
 
 // From sm_90 on, kernels start while earlier ones run, as far as the card has room. Until it has

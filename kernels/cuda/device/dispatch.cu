@@ -12,9 +12,6 @@ INLINE bool is_aborted(const WindowDescriptor& window) {
     return *(volatile u64*)window.mailboxes[CPU].abort >= window.id;
 }
 
-// Names a bank in one pass, between the card and its host.
-INLINE u32 tag_of(const WindowDescriptor& window, u32 bank) { return u32(window.stamp) << TAG_BANK_BITS | bank; }
-
 // Which of the staging buffers' places a bank's prefetch takes, as in `terrace_device::Staging`.
 INLINE u32 prefetch_nth(u32 bank, u32 index) { return 2 * index + bank % 2; }
 
@@ -81,27 +78,34 @@ struct Lists {
     // Where the expert's next pair goes in its owner's list.
     u32 cursors[EXPERTS];
     u8 owners[EXPERTS];
-    // One more than the expert's place among the staging buffers', if it was prefetched in time.
-    u8 prefetched[EXPERTS];
+    // If the expert was prefetched: one more than its place among the staging buffers', and the copies that must land
+    // before it can be read.
+    u8 prefetched[EXPERTS], awaited[EXPERTS];
     u16 picks[SMALL_WINDOW_TOKENS * EXPERTS_USED];
     // The lists' lengths: by owner, by helper, and by load.
     u32 pairs[3], jobs[2], items[MOST_LOADS + 1];
-    u32 has_pulls;
-    // The picked experts that the stage has; the misses that could be pulled; the next router's picks; and those of
-    // them that would be misses.
-    ExpertSet hits, pullable, forecast, expected;
-    u32 forecast_places[FORECAST_EXPERTS], prefetch_places[MOST_PREFETCHES];
+    // The prefetches that were ever asked for, and those of them that are under way.
+    u32 asked, copies;
+    u32 pulls;
+    // The picked experts that the stage has or awaits; those of them whose prefetch has landed; the misses that could
+    // be pulled; the next router's picks; and those of them that would be misses.
+    ExpertSet hits, landed, pullable, forecast, expected;
+    u32 forecast_places[FORECAST_EXPERTS];
 };
 
 // The thread's expert, and what becomes of it.
 struct Choice {
     u32 tokens, place, load;
     bool pulled, staged;
+    // As in `Item`.
+    u16 prefetch;
     // Where its pairs start in its owner's list, and its work items among those of its load.
     u32 first_pair, first_item, items;
 
     INLINE Owner owner() const {
-        return !tokens || pulled || tier_of(place) == IN_SLOT ? STAGE : tier_of(place) == ON_PEER ? PEER : CPU;
+        return !tokens || pulled || prefetch || tier_of(place) == IN_SLOT ? STAGE
+               : tier_of(place) == ON_PEER                                ? PEER
+                                                                          : CPU;
     }
 };
 
@@ -137,13 +141,22 @@ struct Dispatcher {
         if (lane() < EXPERTS_USED) atomicOr(&lists.forecast.words[likely / 32], 1u << likely % 32);
     }
 
-    // Notes which of this bank's prefetches have landed. The last warp does it, which is mostly idle.
+    // Takes this bank's prefetches off the list, and notes how far they are. The last warp does it, which is mostly
+    // idle.
     INLINE void find_prefetches() {
-        const u32 index = blockDim.x - 1 - threadIdx.x, nth = prefetch_nth(a.bank, index);
-        if (index >= window.prefetches) return;
-        const u32 expert = __ldcg(&a.prefetches[nth].expert);
-        if (load_acquire(&a.prefetches[nth].landed) == tag_of(window, a.bank) && expert)
-            lists.prefetched[expert - 1] = nth + 1;
+        if (!window.prefetching.most || warp() != blockDim.x / 32 - 1) return;
+        const u32 nth = prefetch_nth(a.bank, lane() % MOST_PREFETCHES);
+        Prefetch& place = a.prefetches->places[nth];
+        const auto [expert, number] = __ldcg((const uint2*)&place);
+        const u32 asked = __ldcg(&a.prefetches->asked);
+        const u32 landed = __shfl_sync(ALL_LANES, load_acquire(&a.prefetches->landed), 0);
+        if (lane() == 0) lists.asked = asked, lists.copies = asked - landed;
+        if (lane() >= MOST_PREFETCHES || !expert) return;
+        const u32 awaited = max(int(number - landed), 0);
+        place = {0, number, window.staging + u64(nth) * window.staged_bytes,
+                 clock_ns() + u64(awaited) * window.prefetching.patience_ns};
+        if (!awaited || window.prefetching.patience_ns)
+            lists.prefetched[expert - 1] = nth + 1, lists.awaited[expert - 1] = awaited;
     }
 
     // Whether the entry's copy has landed. If the window says so, it waits for that.
@@ -162,12 +175,16 @@ struct Dispatcher {
     INLINE Choice locate(const TableEntry& entry, Staged staged, bool aborted) {
         Choice choice = {threadIdx.x < EXPERTS && !aborted ? lists.tokens[threadIdx.x] : 0, entry.now};
         if (choice.tokens && entry.round && has_landed(entry)) choice.place = entry.next;
-        if (const u32 nth = choice.tokens ? lists.prefetched[threadIdx.x] : 0)
-            staged.place = IN_SLOT << 30 | (nth - 1) * (window.staged_bytes / PLACE_ALIGN_BYTES);
+        const u32 prefetch = choice.tokens ? lists.prefetched[threadIdx.x] : 0;
+        if (prefetch && lists.awaited[threadIdx.x])
+            choice.prefetch = prefetch, choice.load = 1;
+        else if (prefetch)
+            staged.place = IN_SLOT << 30 | (prefetch - 1) * (window.staged_bytes / PLACE_ALIGN_BYTES);
         choice.staged = tier_of(choice.place) <= IN_RAM && staged.place;
         if (choice.staged) choice.place = staged.place, choice.load = staged.load;
-        lists.hits.vote(choice.tokens && tier_of(choice.place) == IN_SLOT);
-        lists.pullable.vote(choice.tokens && tier_of(choice.place) == IN_RAM && !a.staged &&
+        lists.hits.vote(choice.tokens && (prefetch || tier_of(choice.place) == IN_SLOT));
+        lists.landed.vote(prefetch && !choice.prefetch);
+        lists.pullable.vote(choice.tokens && tier_of(choice.place) == IN_RAM && !a.staged && !prefetch &&
                             offset_of(choice.place) + a.blob_bytes <= window.pullable_bytes);
         return choice;
     }
@@ -184,9 +201,12 @@ struct Dispatcher {
                 is_before ? rank++ : (others++, other_tokens += tokens);
             }
         }
-        choice.pulled = float(lists.hits.count().x) * window.hit_cost + float(rank + 1) * window.link_cost <
-                        float(others) * window.cpu_cost + float(other_tokens) * window.cpu_token_cost;
-        if (choice.pulled) lists.has_pulls = 1;
+        const Costs& costs = window.costs;
+        const float on_link =
+            float(lists.landed.count().x) * costs.prefetched + float(lists.copies + rank + 1) * costs.link;
+        choice.pulled = fmaxf(on_link, float(lists.hits.count().x + rank + 1) * costs.hit) <
+                        float(others) * costs.cpu + float(other_tokens) * costs.cpu_token;
+        if (choice.pulled) atomicAdd(&lists.pulls, 1);
     }
 
     // Takes room in the owner's lists. A helper's job goes straight to its mailbox.
@@ -215,7 +235,7 @@ struct Dispatcher {
                                            : &counters.misses,
                   choice.tokens);
         if (choice.pulled) atomicAdd(&counters.pulled_experts, 1);
-        if (choice.staged && !choice.load) atomicAdd(&counters.prefetched_experts, 1);
+        if (choice.prefetch || choice.staged && !choice.load) atomicAdd(&counters.prefetched_experts, 1);
         if (choice.owner() == CPU) atomicAdd(&counters.cpu_experts, 1), atomicAdd(&counters.cpu_pairs, choice.tokens);
         if (tier_of(choice.place) == IN_FILE) atomicAdd(&counters.file_reads, 1);
     }
@@ -226,18 +246,20 @@ struct Dispatcher {
         return sum;
     }
 
-    // Writes the stage's work items: those of the hits and pulls, and then those of each load.
+    // Writes the stage's work items: those of the hits and pulls, and then those of each load. In a small window the
+    // awaited prefetches are listed as a load, but launched with the hits.
     INLINE void list_items(const Choice& choice) const {
-        if (threadIdx.x <= a.loads + 1) a.bounds[threadIdx.x] = items_before(threadIdx.x);
+        if (threadIdx.x <= a.loads + 1) a.bounds[threadIdx.x] = items_before(a.loads ? threadIdx.x : 2 * threadIdx.x);
+        if (threadIdx.x == 0) *a.interleaved = lists.pulls ? lists.items[0] : 0;
         if (!choice.items) return;
-        const u64 blob = (choice.pulled   ? window.store
-                          : choice.staged ? window.staging
-                                          : window.slots) +
+        const u64 blob = (choice.pulled || choice.prefetch ? window.store
+                          : choice.staged                  ? window.staging
+                                                           : window.slots) +
                          offset_of(choice.place);
         Item* items = a.items + items_before(choice.load) + choice.first_item;
         for (u32 i = 0; i < choice.items; i++) {
             items[i] = {blob, choice.first_pair + i * a.item_tokens,
-                        min(a.item_tokens, choice.tokens - i * a.item_tokens)};
+                        u16(min(a.item_tokens, choice.tokens - i * a.item_tokens)), choice.prefetch};
         }
     }
 
@@ -272,9 +294,10 @@ struct Dispatcher {
         if (aborted) a.counters->aborted = 1;
         if (window.wait_for_copies) a.counters->copy_wait_ns += atomicExch(&a.counters->bank_copy_wait_ns, 0);
         if (a.progress) *(volatile u64*)a.progress = bell();
+        atomicAdd(&a.counters->exchanges_ns, -clock_ns());
         if (!lists.jobs[CPU]) return;
         // `update_residual` times the hits, from here until it starts to wait.
-        a.counters->hits_to_time = lists.has_pulls ? 0 : lists.hits.count().x;
+        a.counters->hits_to_time = lists.pulls || lists.items[1] ? 0 : lists.hits.count().x;
         a.counters->dispatched_ns = clock_ns();
     }
 
@@ -311,26 +334,37 @@ struct Dispatcher {
         }
     }
 
-    // Lists the places of the forecast's misses: the highest to prefetch, and the others to announce. Returns whether
+    // As `terrace_device::Prefetching::count`. The ring of requests limits the copies under way.
+    INLINE u32 count_prefetches(u32 misses) const {
+        const Prefetching& rule = window.prefetching;
+        const u32 most = min(min(misses, rule.most), MOST_PREFETCHES - lists.copies),
+                  copies = lists.copies + lists.pulls;
+        if (!most) return 0;
+        const float exchange = fmaxf(fmaxf(float(lists.hits.count().x + lists.pulls) * rule.hit, float(copies)),
+                                     float(lists.jobs[CPU]) * rule.cpu);
+        const float bearable = rule.patience_ns ? rule.cpu : 0.0f;
+        u32 rank = 0;
+        while (rank < most && float(copies + rank + 1) - (exchange + rule.mixer) < float(misses - rank) * bearable)
+            rank++;
+        return rank;
+    }
+
+    // Asks the host to prefetch the highest of the forecast's misses, and lists the others to announce. Returns whether
     // there are any of those.
-    INLINE bool list_forecast(const TableEntry& coming) {
+    INLINE bool share_forecast(const TableEntry& coming) {
+        if (!a.forecast_logits) return false;
         const uint2 misses = lists.expected.count();
-        const u32 index = misses.x - 1 - misses.y;
-        if (lists.expected.has_own() && index < window.prefetches) {
-            lists.prefetch_places[index] = coming.now;
-            a.prefetches[prefetch_nth(a.forecast_bank, index)].expert = threadIdx.x + 1;
+        const u32 index = misses.x - 1 - misses.y, prefetches = count_prefetches(misses.x);
+        if (lists.expected.has_own() && index < prefetches) {
+            const u32 number = lists.asked + index;
+            ((volatile u64*)a.prefetch_requests)[number % MOST_PREFETCHES] =
+                u64(a.forecast_bank * MOST_PREFETCHES + index) << 32 | coming.now;
+            a.prefetches->places[prefetch_nth(a.forecast_bank, index)] = {threadIdx.x + 1, number + 1};
+            if (index == 0) a.prefetches->asked = lists.asked + prefetches;
         } else if (lists.expected.has_own() && misses.y < FORECAST_EXPERTS) {
             lists.forecast_places[misses.y] = coming.now;
         }
-        return misses.x > window.prefetches;
-    }
-
-    // The host polls for these, and starts the copies. A warp that rings no bell asks.
-    INLINE void request_prefetches() const {
-        const u32 index = threadIdx.x - 64;
-        if (index < MOST_PREFETCHES && lists.prefetch_places[index])
-            ((volatile u64*)a.prefetch_requests)[index] =
-                u64(tag_of(window, a.forecast_bank)) << 32 | lists.prefetch_places[index];
+        return misses.x > prefetches;
     }
 
     INLINE void post_forecast() const {
@@ -339,6 +373,9 @@ struct Dispatcher {
             (window.id << 16 | a.forecast_bank) << 32 | lists.forecast_places[threadIdx.x];
     }
 };
+
+// Names a bank in one pass, between the card and its host.
+INLINE u32 tag_of(const WindowDescriptor& window, u32 bank) { return u32(window.stamp) << TAG_BANK_BITS | bank; }
 
 // Tells the host how many tokens each expert got in a large window. Grid: as for `dispatch`.
 KERNEL __launch_bounds__(DISPATCH_THREADS) report_routing(const DispatchArgs a) {
@@ -385,12 +422,11 @@ KERNEL __launch_bounds__(DISPATCH_THREADS) dispatch(const DispatchArgs a) {
     __syncthreads();
 
     dispatcher.choose_pulls(choice);
-    const bool has_forecast = dispatcher.list_forecast(coming);
     dispatcher.assign(choice);
     dispatcher.count(choice);
     __syncthreads();
 
-    dispatcher.request_prefetches();
+    const bool has_forecast = dispatcher.share_forecast(coming);
     dispatcher.list_items(choice);
     if (!aborted) dispatcher.list_pairs();
     dispatcher.note_progress(aborted);

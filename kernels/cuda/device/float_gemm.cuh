@@ -42,7 +42,7 @@ struct Gemm : WholeSums {
     }
 
     template <class TileAt, class Before>
-    static INLINE void multiply(Shared& shared, TileAt tile_at, const Tokens& tokens, Before before_input) {
+    static INLINE void multiply(Shared& shared, Blocking, TileAt tile_at, const Tokens& tokens, Before before_input) {
         const u32 first_tile = warp() % (TILES / HELD_TILES) * HELD_TILES,
                   first_token = warp() / (TILES / HELD_TILES) * HELD_TOKENS;
         // Tiles and tokens that are not there repeat others; their results are dropped.

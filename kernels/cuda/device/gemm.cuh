@@ -6,6 +6,8 @@
 struct WholeSums {
     using TokenSums = float4[4 * GEMM_TILES + 1];
 
+    static INLINE u32 tiles(Blocking) { return GEMM_TILES; }
+
     template <class Shared>
     static INLINE float4 four(const Shared& shared, u32 token, u32 row) {
         return shared.sums[token][row / 4];
@@ -126,7 +128,7 @@ struct Gemm : WholeSums {
     }
 
     template <class TileAt, class Before>
-    static INLINE void multiply(Shared& shared, TileAt tile_at, const Tokens& tokens, Before before_input) {
+    static INLINE void multiply(Shared& shared, Blocking, TileAt tile_at, const Tokens& tokens, Before before_input) {
         const Tile tile = tile_at(warp());
         before_input();
         // Tokens that are not there repeat the last; their results are dropped.

@@ -1,6 +1,6 @@
-// Matrix products, for the trunk and the experts. A block multiplies TILES tiles by a few tokens, in
+// Matrix products, for the trunk and the experts. A block multiplies some tiles by a few tokens, in
 // one of three forms that give the same bits:
-//   SmallGemm  up to 8 tokens; a warp takes one segment of one tile, so a small matrix fills the card.
+//   SmallGemm  up to 8 tokens; a warp takes one segment of a few tiles. See small_gemm.cuh.
 //   Gemv       the same for a window of one token, with nothing to look up or to keep for a next one.
 //   Gemm       many tokens; a warp walks along its tiles. See gemm.cuh, and for float weights float_gemm.cuh.
 // One compilation unit has one step (project, gate_up or down) in all forms.
@@ -9,115 +9,30 @@
 // all that it can at once, and as early as it may.
 
 // A form's `multiply` gets the block's tiles from `tile_at`, and calls `before_input` as late as it can. Afterwards,
-// and until the next barrier, `four` gives a token's results for four rows, and `one` for one. Here warp w works on
-// tile w % TILES.
-template <u32 MOST_TOKENS>
-struct Segmented {
-    static constexpr u32 TOKENS = MOST_TOKENS, TILES = SMALL_TILES;
-    struct Shared {
-        float4 sums[TOKENS][SEGMENTS][4 * TILES];
-    };
-
-    // Calls `use(segment, is_first)` for each of the warp's segments. Every warp has a first.
-    template <class Use>
-    static INLINE void for_segments(Use use) {
-        u32 segment = warp() / TILES;
-        NO_UNROLL
-        do use(segment, segment == warp() / TILES);
-        while ((segment += blockDim.x / (32 * TILES)) < SEGMENTS);
-    }
-
-    template <class W>
-    static INLINE void store(Shared& shared, const u8* tile, u32 token, u32 segment, float2 sums) {
-        scale_rows<W>(tile, sums.x, sums.y);
-        ((float2*)shared.sums[token][segment])[warp() % TILES * 8 + lane() / 4] = sums;
-    }
-
-    // For a lone token, and for floats, which have no use for tensor cores.
-    template <class W, class Before>
-    static INLINE void one_by_one(Shared& shared, const u8* tile, const Tokens& tokens, Before before_input) {
-        for_segments([&](u32 segment, bool is_first) {
-            const Held<W> held(tile, segment);
-            if (is_first) before_input();
-            NO_UNROLL
-            for (u32 token = 0; token < (TOKENS > 1 && W::FLOAT ? tokens.count : 1); token++) {
-                const float2 sums = held.times(tokens.input, tokens.start(token) + 256 * segment);
-                if (lane() % 4 == 3) store<W>(shared, tile, token, segment, sums);
-            }
-        });
-    }
-
-    // Up to 4 * C tokens. Registers could not hold a decoded segment as well, so the weights come after the input.
-    template <class W, int C, class Before>
-    static INLINE void together(Shared& shared, const u8* tile, const Tokens& tokens, Before before_input) {
-        const u32 starts = tokens.start(min(lane() % TOKENS, tokens.count - 1));
-        for_segments([&](u32 segment, bool is_first) {
-            if (is_first) before_input();
-            float2 sums[C] = {};
-            times_several<W>(sums, tile, segment, tokens.input, starts + 256 * segment);
-            UNROLL
-            for (int c = 0; c < C; c++) store<W>(shared, tile, C * (lane() % 4) + c, segment, sums[c]);
-        });
-    }
-
-    template <class TileAt, class Before>
-    static INLINE void multiply(Shared& shared, TileAt tile_at, const Tokens& tokens, Before before_input) {
-        const Tile tile = tile_at(warp() % TILES);
-        if (!tile.weights)
-            before_input();
-        else
-            with_type(tile.type, [&](auto type) {
-                using W = decltype(type);
-                if constexpr (TOKENS > 1 && !W::FLOAT) {
-                    if (tokens.count > 4) return together<W, 2>(shared, tile.weights, tokens, before_input);
-                    if (tokens.count > 1) return together<W, 1>(shared, tile.weights, tokens, before_input);
-                }
-                one_by_one<W>(shared, tile.weights, tokens, before_input);
-            });
-        __syncthreads();
-    }
-
-    static INLINE float4 four(const Shared& shared, u32 token, u32 row) {
-        float4 sum = {};
-        UNROLL
-        for (u32 segment = 0; segment < SEGMENTS; segment++) {
-            const float4 part = shared.sums[token][segment][row / 4];
-            sum = sum + part;
-        }
-        return sum;
-    }
-
-    static INLINE float one(const Shared& shared, u32 token, u32 row) {
-        float sum = 0.0f;
-        UNROLL
-        for (u32 segment = 0; segment < SEGMENTS; segment++) sum += ((const float*)shared.sums[token][segment])[row];
-        return sum;
-    }
-};
-
-using Gemv = Segmented<1>;
-using SmallGemm = Segmented<SMALL_TOKENS>;
+// and until the next barrier, `four` gives a token's results for four rows, and `one` for one. A block's `tiles` are a
+// power of two.
 
 // A matrix's tile, with `base` added to the matrix's address.
 INLINE Tile tile_of(const Weights& matrix, u64 base, u32 index) {
     const u8* weights = (const u8*)(base + matrix.at) + size_t(index) * matrix.tile_bytes;
-    return {16 * index < matrix.rows ? weights : nullptr, matrix.type_id};
+    return {16 * index < matrix.rows ? weights : nullptr, matrix.type_id, matrix.tile_bytes,
+            (matrix.rows + 15) / 16 - index};
 }
 
-// Calls `use(token, row)` for each N of a block's ROWS rows, if they are among the first `rows`.
-template <u32 ROWS, u32 N, class Use>
-INLINE void for_rows(u32 tokens, u32 rows, Use use) {
+// Calls `use(token, row)` for each N of a block's rows, if they are among the first `rows`.
+template <u32 N, class Use>
+INLINE void for_rows(u32 block_rows, u32 tokens, u32 rows, Use use) {
     NO_UNROLL
-    for (u32 i = N * threadIdx.x; i < ROWS * tokens; i += N * blockDim.x) {
-        if (i % ROWS < rows) use(i / ROWS, i % ROWS);
+    for (u32 i = N * threadIdx.x; i < block_rows * tokens; i += N * blockDim.x) {
+        if ((i & block_rows - 1) < rows) use(i >> log_2(block_rows), i & block_rows - 1);
     }
 }
 
 // Grid: (blocks of rows, through all the matrices; groups of tokens; heads).
 template <class Form>
 INLINE void project(const ProjectArgs& a) {
-    constexpr u32 ROWS = 16 * Form::TILES;
     __shared__ typename Form::Shared shared;
+    const u32 tiles = Form::tiles(a.blocking), block_rows = 16 * tiles;
     admit_next_kernel();
     Weights matrix = a.matrices[0];
     float* output = a.outputs[0];
@@ -125,25 +40,25 @@ INLINE void project(const ProjectArgs& a) {
     u32 block = blockIdx.x;
     UNROLL
     for (int next = 1; next < MOST_MATRICES; next++) {
-        const u32 blocks = (matrix.rows + ROWS - 1) / ROWS;
+        const u32 blocks = matrix.rows + block_rows - 1 >> log_2(block_rows);
         if (block < blocks) break;
         block -= blocks, matrix = a.matrices[next], output = a.outputs[next], bias = a.biases[next];
     }
-    const u32 first = blockIdx.y * a.block_tokens, rows = matrix.rows - ROWS * block;
+    const u32 first = blockIdx.y * a.block_tokens, rows = matrix.rows - block_rows * block;
     const Tokens tokens = {a.input, nullptr, 1, first, Form::TOKENS == 1 ? 1 : min(a.block_tokens, a.tokens - first)};
     const u64 head_at = u64(own_head()) * (matrix.rows / 16) * matrix.tile_bytes;
-    const auto tile_at = [&](u32 index) { return tile_of(matrix, head_at, block * Form::TILES + index); };
+    const auto tile_at = [&](u32 index) { return tile_of(matrix, head_at, block * tiles + index); };
     // A small GEMM's weights come to L2 while the kernel before runs.
-    if (Form::TOKENS == SMALL_TOKENS && warp() < Form::TILES && tile_at(warp()).weights)
+    if (Form::TOKENS == SMALL_TOKENS && warp() < tiles && tile_at(warp()).weights)
         prefetch(tile_at(warp()).weights, matrix.tile_bytes);
-    Form::multiply(shared, tile_at, tokens, [] { await_previous_kernel(); });
-    for_rows<ROWS, 4>(tokens.count, rows, [&](u32 token, u32 row) {
+    Form::multiply(shared, a.blocking, tile_at, tokens, [] { await_previous_kernel(); });
+    for_rows<4>(block_rows, tokens.count, rows, [&](u32 token, u32 row) {
         // A vocabulary's size may be odd, so rows are stored one by one.
         float* out = output + (size_t(first + token) * max(a.branches, u32(HEADS)) + own_head()) * matrix.rows +
-                     ROWS * block + row;
+                     block_rows * block + row;
         float4 four = Form::four(shared, token, row);
         if (BIASED && bias) {
-            const auto bias_of = [&](u32 i) { return bias[ROWS * block + min(row + i, rows - 1)]; };
+            const auto bias_of = [&](u32 i) { return bias[block_rows * block + min(row + i, rows - 1)]; };
             four = four + float4{bias_of(0), bias_of(1), bias_of(2), bias_of(3)};
         }
         const float values[4] = {four.x, four.y, four.z, four.w};
@@ -159,23 +74,44 @@ INLINE void project(const ProjectArgs& a) {
     });
 }
 
-// Calls `use` with each of this block's items. An MLP has no list: its items are the tokens in order. Loads
-// go through L2, so that even before `await_previous_kernel` they cannot see an older layer's items.
+// The blob of an item whose prefetch is under way. If the copy is overdue, the warp reads the store instead.
+INLINE u64 await_prefetch(const Prefetches& prefetches, const Item& item) {
+    const Prefetch& place = prefetches.places[item.prefetch - 1];
+    const u32 number = __ldcg(&place.number);
+    const u64 blob = __ldcg(&place.blob), deadline_ns = __ldcg(&place.deadline_ns);
+    while (!__all_sync(ALL_LANES, int(load_acquire(&prefetches.landed) - number) >= 0)) {
+        if (__any_sync(ALL_LANES, clock_ns() > deadline_ns)) return item.blob;
+        __nanosleep(500);
+    }
+    return blob;
+}
+
+// Calls `use(item, block of rows)` for each of this block's items. An MLP has no list: its items are the tokens in
+// order. Loads go through L2, so that even before `await_previous_kernel` they cannot see an older layer's items.
 template <class Form, class Use>
 INLINE void for_items(const ExpertArgs& a, Use use) {
+    // A GEMM has no registers to spare, and its windows seldom pull and never prefetch.
+    constexpr bool IS_SMALL = Form::TOKENS <= SMALL_TOKENS;
     const auto item_at = [&](u32 index) -> Item {
-        if (!a.items) return {a.blob, index * Form::TOKENS, min(Form::TOKENS, a.tokens - index * Form::TOKENS)};
+        if (!a.items) return {a.blob, index * Form::TOKENS, u16(min(Form::TOKENS, a.tokens - index * Form::TOKENS))};
         const uint4 words = __ldcg((const uint4*)(a.items + index));
-        return {u64(words.y) << 32 | words.x, words.z, words.w};
+        return {u64(words.y) << 32 | words.x, words.z, u16(words.w), u16(words.w >> 16)};
     };
-    // The list mostly starts at 0, so that item is asked for together with the bounds.
+    // A block mostly starts with this item, so it is asked for together with the bounds.
     Item item = item_at(blockIdx.y);
     const u32 begin = a.items ? __ldcg(a.bounds) : 0,
               end = a.items ? __ldcg(a.bounds + 1) : (a.tokens + Form::TOKENS - 1) / Form::TOKENS;
+    u32 index = begin + blockIdx.y, block = blockIdx.x;
+    // Blocks start in order. So with a pull, the items take turns: the link is then busy while the hits are computed.
+    if (const u32 items = IS_SMALL && a.interleaved ? __ldcg(a.interleaved) : 0; blockIdx.y < items) {
+        const u32 nth = blockIdx.y * gridDim.x + blockIdx.x;
+        index = nth % items, block = nth / items;
+    }
     NO_UNROLL
-    for (u32 index = begin + blockIdx.y; index < end; index += gridDim.y) {
+    for (; index < end; index += gridDim.y) {
         if (index != blockIdx.y) item = item_at(index);
-        use(item);
+        if (IS_SMALL && item.prefetch) item.blob = await_prefetch(*a.prefetches, item);
+        use(item, block);
         // For a GEMV, the grid has blocks for every item.
         if (Form::TOKENS == 1) break;
         __syncthreads();
@@ -201,26 +137,26 @@ INLINE const float* biases_of(const ExpertArgs& a, const Item& item) { return (c
 // are the gate's, and the second half the same rows of up.
 template <class Form>
 INLINE void gate_up(const ExpertArgs& a) {
-    constexpr u32 HALF = Form::TILES / 2, ROWS = 16 * HALF;
     __shared__ typename Form::Shared shared;
+    const u32 half = Form::tiles(a.blocking) / 2, block_rows = 16 * half;
     // A shared expert runs beside the routed ones. Their `gate_up` admits it, by when its input is complete; the
     // fence drops what L1 may have kept of an earlier one.
     a.beside_routed ? (admit_next_kernel(), __threadfence()) : await_previous_kernel();
-    const u32 first_row = ROWS * blockIdx.x;
-    for_items<Form>(a, [&](const Item& item) {
+    for_items<Form>(a, [&](const Item& item, u32 block) {
+        const u32 first_row = block_rows * block;
         const auto tile_at = [&](u32 index) {
-            return tile_of(index < HALF ? a.gate : a.up, item.blob, HALF * blockIdx.x + index % HALF);
+            return tile_of(index < half ? a.gate : a.up, item.blob, half * block + (index & half - 1));
         };
         const Tokens single = {a.input, nullptr, 1, 0, 1},
                      listed = {a.input, a.pairs, a.experts_used, item.first, item.count};
-        Form::multiply(shared, tile_at, Form::TOKENS == 1 ? single : listed, [] {});
+        Form::multiply(shared, a.blocking, tile_at, Form::TOKENS == 1 ? single : listed, [] {});
         // A small GEMM's block has threads to spare.
         constexpr u32 N = Form::TOKENS <= SMALL_TOKENS ? 1 : 4;
-        for_rows<ROWS, N>(item.count, a.gate.rows - first_row, [&](u32 token, u32 row) {
+        for_rows<N>(block_rows, item.count, a.gate.rows - first_row, [&](u32 token, u32 row) {
             float hidden[N];
             UNROLL
             for (u32 i = 0; i < N; i++) {
-                float gate = Form::one(shared, token, row + i), up = Form::one(shared, token, ROWS + row + i);
+                float gate = Form::one(shared, token, row + i), up = Form::one(shared, token, block_rows + row + i);
                 const float* bias = biases_of(a, item) + first_row + row + i;
                 if (BIASED) gate += bias[0], up += bias[a.gate.rows];
                 hidden[i] = activate(gate, up);
@@ -234,21 +170,21 @@ INLINE void gate_up(const ExpertArgs& a) {
 // Grid: as for `gate_up`.
 template <class Form>
 INLINE void down(const ExpertArgs& a) {
-    constexpr u32 ROWS = 16 * Form::TILES;
     __shared__ typename Form::Shared shared;
     __shared__ u32 targets[Form::TOKENS];
-    const u32 first_row = ROWS * blockIdx.x;
+    const u32 tiles = Form::tiles(a.blocking);
     admit_next_kernel();
     // `gate_up` admits this kernel only once the items are complete.
-    for_items<Form>(a, [&](const Item& item) {
+    for_items<Form>(a, [&](const Item& item, u32 block) {
+        const u32 first_row = 16 * tiles * block;
         const u32 target =
             a.pairs && threadIdx.x < item.count ? __ldcg(a.pairs + item.first + threadIdx.x) : item.first + threadIdx.x;
-        const auto tile_at = [&](u32 index) { return tile_of(a.down, item.blob, Form::TILES * blockIdx.x + index); };
-        Form::multiply(shared, tile_at, {a.hidden, nullptr, 1, item.first, item.count}, [&] {
+        const auto tile_at = [&](u32 index) { return tile_of(a.down, item.blob, tiles * block + index); };
+        Form::multiply(shared, a.blocking, tile_at, {a.hidden, nullptr, 1, item.first, item.count}, [&] {
             if (threadIdx.x < item.count) targets[threadIdx.x] = target;
             await_previous_kernel();
         });
-        for_rows<ROWS, 4>(item.count, a.down.rows - first_row, [&](u32 token, u32 row) {
+        for_rows<4>(16 * tiles, item.count, a.down.rows - first_row, [&](u32 token, u32 row) {
             float4 four = Form::four(shared, token, row);
             if (BIASED) four = four + *(const float4*)(biases_of(a, item) + 2 * a.gate.rows + first_row + row);
             *(float4*)(a.rows + size_t(targets[token]) * a.down.rows + first_row + row) = four;

@@ -34,9 +34,15 @@ struct ExpertSum {
         if (hits) atomicAdd(&counters.timed_hits, hits), atomicAdd(&counters.timed_hits_ns, ns);
     }
 
-    // Thread 0 waits for the helpers that were given work, unless `await_exchange` has.
+    // Ends the exchange, unless `await_exchange` has.
+    INLINE void end_exchange() const {
+        if (!EXPERTS_USED || a.has_waited) return;
+        if (posted[CPU] || posted[PEER]) await_helpers();
+        if (grid_thread() == blockDim.x - 1) atomicAdd(&a.counters->exchanges_ns, clock_ns());
+    }
+
+    // Thread 0 waits for the helpers that were given work.
     INLINE void await_helpers() const {
-        if (!EXPERTS_USED || a.has_waited || !posted[CPU] && !posted[PEER]) return;
         UNROLL
         for (u32 helper = CPU; helper <= PEER; helper++) {
             if (threadIdx.x || !posted[helper]) continue;
@@ -56,7 +62,7 @@ struct ExpertSum {
     // All rows are asked for before the first is used, since a helper's cross the link.
     INLINE Hidden sum() const {
         const float shared_gate = SHARED_EXPERT && a.shared_gates ? a.shared_gates[token] : 0.0f;
-        await_helpers();
+        end_exchange();
         return Hidden::of([&](u32 n) {
             float4 rows[RANKS], sum = {};
             UNROLL
@@ -81,7 +87,7 @@ struct ExpertSum {
 KERNEL await_exchange(const ResidualArgs a) {
     const ExpertSum experts(a.combine, *a.window, 0);
     await_previous_kernel();
-    experts.await_helpers();
+    experts.end_exchange();
 }
 
 // One token's branches of the residual.
@@ -129,7 +135,7 @@ KERNEL __launch_bounds__(NORM_THREADS) update_residual(const ResidualArgs a) {
     await_previous_kernel();
 
     // Even with no outputs, the first block waits for the last layer's helpers.
-    if (!is_real && row == 0) experts.await_helpers();
+    if (!is_real && row == 0) experts.end_exchange();
     if (!is_real) return;
     Branches x = Branches::at(a.residual, token);
     if (EXPERTS_USED || a.result) {

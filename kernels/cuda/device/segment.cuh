@@ -13,6 +13,8 @@ INLINE int clamped(int group, int groups) { return COLS % 256 ? min(group, group
 struct Tile {
     const u8* weights;
     u32 type;
+    // The size of a tile, and how many the matrix has from this one on.
+    u32 bytes, left;
 };
 
 // Calls `use` with the decoder of a type.
@@ -57,6 +59,14 @@ INLINE void scale_rows(const u8* tile, float& even_sum, float& odd_sum) {
     }
 }
 
+// What follows a block's values. Loads of the parts that a type does not use are dropped.
+struct Factors {
+    float2 scale_and_total;
+    int2 sums;
+
+    static INLINE Factors of(const Block& block) { return {*(const float2*)&block.scale, *(const int2*)block.sums}; }
+};
+
 // Integer sums in the layout of mma.cuh, and their exact floats.
 template <class W>
 struct Dots {
@@ -90,25 +100,40 @@ struct Dots {
         return W::MINIMUM ? fmaf(group.minimum, scale_and_total.y, sum) : sum;
     }
 
-    INLINE float step(float sum, int i, const Group& group, float2 scale_and_total, const Block& block) const {
-        const int minimums_dot = group.half_minimums[0] * block.sums[0] + group.half_minimums[1] * block.sums[1];
-        return step(sum, i, group, scale_and_total, float(minimums_dot));
+    INLINE float step(float sum, int i, const Group& group, const Factors& factors) const {
+        const int minimums_dot = group.half_minimums[0] * factors.sums.x + group.half_minimums[1] * factors.sums.y;
+        return step(sum, i, group, factors.scale_and_total, float(minimums_dot));
     }
 };
 
-// A segment in registers, for one token after another. `times` takes the index of the token's first
-// value in the segment, and gives the two rows' sums to the lanes with t = 3.
+// A segment of a tile in registers. `times` takes the same segment of a token, as an `Input`, and gives the two rows'
+// sums to the lanes with t = 3.
 template <class W, bool = W::FLOAT>
 struct Held;
 
 // The product's eight columns stand for the eight groups, so lane t gets groups 2t and 2t + 1.
 template <class W>
 struct Held<W, false> {
+    struct Input {
+        uint2 columns[SEGMENT_GROUPS];
+        Factors factors[2];
+
+        // `start` is the index of the token's first value in the segment.
+        INLINE Input(const Activations& input, u32 start, int groups) {
+            const int g = lane() / 4, t = lane() % 4;
+            const Block* blocks = input.blocks + start / 32;
+            const uint2 q = {blocks[clamped(g, groups)].q[t], blocks[clamped(g, groups)].q[4 + t]};
+            UNROLL
+            for (int c = 0; c < 2; c++) factors[c] = Factors::of(blocks[clamped(2 * t + c, groups)]);
+            UNROLL
+            for (int group = 0; group < SEGMENT_GROUPS; group++) columns[group] = g == group ? q : uint2{};
+        }
+    };
+
     uint2 w[SEGMENT_GROUPS][2];
     Group mine[2][2];
-    int groups;
 
-    INLINE Held(const u8* tile, u32 segment) : groups(groups_in(segment)) {
+    INLINE Held(const u8* tile, u32 segment) {
         UNROLL
         for (int row = 0; row < 2; row++) {
             UNROLL
@@ -118,18 +143,10 @@ struct Held<W, false> {
         }
     }
 
-    INLINE int clamped(int group) const { return ::clamped(group, groups); }
-
-    INLINE float2 times(const Activations& input, u32 start) const {
-        const int g = lane() / 4, t = lane() % 4;
-        const Block* blocks = input.blocks + start / 32;
-        const uint2 q = {blocks[clamped(g)].q[t], blocks[clamped(g)].q[4 + t]};
-        const float2 scales[2] = {*(const float2*)&blocks[clamped(2 * t)].scale,
-                                  *(const float2*)&blocks[clamped(2 * t + 1)].scale};
+    INLINE float2 times(const Input& input, int groups) const {
         Dots<W> dots;
         UNROLL
-        for (int group = 0; group < SEGMENT_GROUPS; group++)
-            dots.add(w[group][0], w[group][1], g == group ? q : uint2{});
+        for (int group = 0; group < SEGMENT_GROUPS; group++) dots.add(w[group][0], w[group][1], input.columns[group]);
         // The sums pass from lane to lane, in the groups' order.
         float sums[2] = {};
         UNROLL
@@ -137,8 +154,7 @@ struct Held<W, false> {
             UNROLL
             for (int i = 0; i < 4; i++) {
                 if (2 * turn + i % 2 < groups)
-                    sums[i / 2] =
-                        dots.step(sums[i / 2], i, mine[i % 2][i / 2], scales[i % 2], blocks[clamped(2 * t + i % 2)]);
+                    sums[i / 2] = dots.step(sums[i / 2], i, mine[i % 2][i / 2], input.factors[i % 2]);
                 if (turn < 3 && i % 2) sums[i / 2] = __shfl_sync(ALL_LANES, sums[i / 2], turn, 4);
             }
         }
@@ -155,55 +171,79 @@ INLINE float sum_chains(float chain) {
 // Lane t runs chain t.
 template <class W>
 struct Held<W, true> {
-    float2 w[32][2];
-    int steps;
+    struct Input {
+        const float2* values;
 
-    INLINE Held(const u8* tile, u32 segment) : steps(4 * groups_in(segment)) {
+        INLINE Input(const Activations& input, u32 start, int) : values((const float2*)(input.floats + start)) {}
+    };
+
+    float2 w[32][2];
+
+    INLINE Held(const u8* tile, u32 segment) {
         UNROLL
-        for (int i = 0; i < 64; i++) w[i / 2][i % 2] = W::pair({segment_of<W>(tile, segment), i % 2}, pair(i / 2));
+        for (int i = 0; i < 64; i++)
+            w[i / 2][i % 2] = W::pair({segment_of<W>(tile, segment), i % 2}, pair(i / 2, groups_in(segment)));
     }
 
-    INLINE int pair(int step) const { return 4 * (COLS % 256 ? min(step, steps - 1) : step) + lane() % 4; }
+    static INLINE int pair(int step, int groups) {
+        return 4 * (COLS % 256 ? min(step, 4 * groups - 1) : step) + lane() % 4;
+    }
 
-    INLINE float2 times(const Activations& input, u32 start) const {
+    INLINE float2 times(const Input& input, int groups) const {
         float sums[2] = {};
         UNROLL
         for (int step = 0; step < 32; step++) {
-            const float2 x = ((const float2*)(input.floats + start))[pair(step)];
+            const float2 x = input.values[pair(step, groups)];
             UNROLL
             for (int row = 0; row < 2; row++) {
-                sums[row] = step < steps ? fmaf(w[step][row].y, x.y, fmaf(w[step][row].x, x.x, sums[row])) : sums[row];
+                sums[row] =
+                    step < 4 * groups ? fmaf(w[step][row].y, x.y, fmaf(w[step][row].x, x.x, sums[row])) : sums[row];
             }
         }
         return {sum_chains(sums[0]), sum_chains(sums[1])};
     }
 };
 
-// A quantized segment times 4 * C tokens at once, which are the product's columns. Lane i of `starts` has the index
-// of token i's first value in the segment, and sums[c] gets the two rows' sums for token C * t + c. With four tokens,
-// each has two columns, so that one load of activations serves an even group and an odd one.
-template <class W, int C>
-INLINE void times_several(float2 (&sums)[C], const u8* tile, u32 segment, const Activations& input, u32 starts) {
-    const int g = lane() / 4, t = lane() % 4, groups = groups_in(segment);
-    const auto blocks_of = [&](int token) { return input.blocks + __shfl_sync(ALL_LANES, starts, token) / 32; };
-    const Block *in_column = blocks_of(g * C / 2), *own[2] = {blocks_of(C * t), blocks_of(C * t + C - 1)};
-    UNROLL
-    for (int group = 0; group < SEGMENT_GROUPS; group++) {
-        const Block& column = in_column[clamped(C == 2 ? group : group / 2 * 2 + g % 2, groups)];
-        const Group even = decode<W>(tile, segment, group, 0), odd = decode<W>(tile, segment, group, 1);
-        Dots<W> dots;
-        dots.add(even.w, odd.w, {column.q[t], column.q[4 + t]});
+// One segment of 4 * C tokens, which are the product's columns. With four tokens, each has two columns, so that one
+// load of activations serves an even group and an odd one.
+template <int C>
+struct SeveralTokens {
+    uint2 columns[SEGMENT_GROUPS * C / 2];
+    Factors factors[SEGMENT_GROUPS][C];
+
+    // Lane i of `starts` has the index of token i's first value in the segment.
+    INLINE SeveralTokens(const Activations& input, u32 starts, int groups) {
+        const int g = lane() / 4, t = lane() % 4;
+        const auto blocks_of = [&](int token) { return input.blocks + __shfl_sync(ALL_LANES, starts, token) / 32; };
+        const Block *in_column = blocks_of(g * C / 2), *own[2] = {blocks_of(C * t), blocks_of(C * t + C - 1)};
         UNROLL
-        for (int c = 0; c < C; c++) {
-            const Block& block = own[c][clamped(group, groups)];
-            const float2 scales = *(const float2*)&block.scale;
-            const int cell = C == 2 ? c : group % 2;
-            if (group < groups)
-                sums[c] = {dots.step(sums[c].x, cell, even, scales, block),
-                           dots.step(sums[c].y, 2 + cell, odd, scales, block)};
+        for (int i = 0; i < SEGMENT_GROUPS * C / 2; i++) {
+            const Block& column = in_column[clamped(C == 2 ? i : 2 * i + g % 2, groups)];
+            columns[i] = {column.q[t], column.q[4 + t]};
+        }
+        UNROLL
+        for (int i = 0; i < SEGMENT_GROUPS * C; i++)
+            factors[i / C][i % C] = Factors::of(own[i % C][clamped(i / C, groups)]);
+    }
+
+    // Times a quantized segment: sums[c] gets the two rows' sums for token C * t + c.
+    template <class W>
+    INLINE void times(float2 (&sums)[C], const u8* tile, u32 segment) const {
+        UNROLL
+        for (int group = 0; group < SEGMENT_GROUPS; group++) {
+            const Group even = decode<W>(tile, segment, group, 0), odd = decode<W>(tile, segment, group, 1);
+            Dots<W> dots;
+            dots.add(even.w, odd.w, columns[group * C / 2]);
+            UNROLL
+            for (int c = 0; c < C; c++) {
+                const int cell = C == 2 ? c : group % 2;
+                if (group < groups_in(segment))
+                    sums[c] = {dots.step(sums[c].x, cell, even, factors[group][c]),
+                               dots.step(sums[c].y, 2 + cell, odd, factors[group][c])};
+            }
         }
     }
-}
+};
 
 // With several HEADS, each part of an input's row has a matrix of its own, and the grid has a layer for each.
 INLINE u32 own_head() { return HEADS > 1 ? blockIdx.z : 0; }

@@ -71,8 +71,8 @@ struct SixBitScales : Quantized {
     static constexpr int VALUES = 256;
     static INLINE Group scaled(uint2 w, Row row, int j) {
         const auto fields = [&](int which) {
-            const u32 first = row.word(1 + which);
-            return j < 4 ? first & 0x3f3f3f3fu : nibbles(row.word(3), which) | (first >> 2 & 0x30303030u);
+            const u32 first = row.word(1 + which), rest = row.word(3) >> 4 * which;
+            return (j & 4 ? select_bits(0x0f0f0f0fu, rest, first >> 2) : first) & 0x3f3f3f3fu;
         };
         return {w, times_byte(from_f16(row.word(0)), fields(0), j % 4),
                 times_byte(-from_f16(row.word(0) >> 16), fields(1), j % 4)};

@@ -24,7 +24,6 @@ KERNEL __launch_bounds__(256) begin_window(const BeginArgs a) {
         a.table[__ldcv(a.changed + i)] = {__ldcv(&entry.now), __ldcv(&entry.next), __ldcv(&entry.round)};
     }
     if (grid_thread() == 0) *a.counters = {}, a.counters->began_ns = began_ns;
-    if (grid_thread() < 2 * MOST_PREFETCHES) a.prefetches[grid_thread()] = {};
     for (u32 row = grid_thread(); row < a.outputs; row += grid_threads()) a.best[row] = {};
 }
 

@@ -17,7 +17,7 @@ shared! {
         NORM_THREADS = 512;
         MOST_LOADS = terrace_ids::MOST_LOADS;
         MOST_PREFETCHES = terrace_ids::MOST_PREFETCHES;
-        /// A prefetch's tag has its bank in this many bits, below the pass's stamp.
+        /// A routing report's tag has its bank in this many bits, below the pass's stamp.
         TAG_BANK_BITS = 12;
         FORECAST_TOKENS = PassKind::FORECAST_TOKENS;
         FORECAST_EXPERTS = terrace_board::FORECAST_EXPERTS;
@@ -55,6 +55,23 @@ shared! {
         gain: f32,
     }
 
+    /// These two are as in `terrace_device`.
+    struct Costs {
+        hit: f32,
+        link: f32,
+        prefetched: f32,
+        cpu: f32,
+        cpu_token: f32,
+    }
+
+    struct Prefetching {
+        most: u32,
+        hit: f32,
+        mixer: f32,
+        cpu: f32,
+        patience_ns: u32,
+    }
+
     /// What differs between two launches of one graph.
     struct WindowDescriptor {
         /// `begin_window` reads these two together: the lengths of the page list and of the table's changes.
@@ -70,13 +87,9 @@ shared! {
         /// How much of the store is registered. Only blobs inside it may be pulled.
         pullable_bytes: u64,
         copy_patience_ns: u64,
-        /// As in `terrace_device::Costs`.
-        hit_cost: f32,
-        link_cost: f32,
-        cpu_cost: f32,
-        cpu_token_cost: f32,
-        /// The most experts that a forecast prefetches, and the room for one in the staging buffers.
-        prefetches: u32,
+        costs: Costs,
+        prefetching: Prefetching,
+        /// The room for an expert in the staging buffers.
         staged_bytes: u32,
         wait_for_copies: u32,
         /// The number in the window of the pass's first exchange with the helpers.
@@ -103,7 +116,7 @@ shared! {
         /// The state slot that its sequence starts from, or `NO_STATE`, and how many of that slot's drafts count.
         state: u32,
         accepted: u32,
-        /// The slot that its sequence writes, if it is a draft or the token just before them, and otherwise `NO_STATE`.
+        /// The slot that gets the state after it, or what it changes as a draft; otherwise `NO_STATE`.
         keep: u32,
         /// Which draft it is, from 1; otherwise 0.
         draft: u32,
@@ -147,17 +160,32 @@ shared! {
         load: u32,
     }
 
-    /// One of a bank's prefetches: its expert plus one, or 0, and the tag that the copy stream stores once it has landed.
+    /// One of the staging buffers' places that prefetches use.
     struct Prefetch {
+        /// From the forecast until its bank's dispatch, the expert plus one; otherwise 0.
         expert: u32,
+        /// It has landed once `Prefetches::landed` has come this far.
+        number: u32,
+        /// For the kernels that wait for it: its address, and when they give up.
+        blob: u64,
+        deadline_ns: u64,
+    }
+
+    /// The counts run on from pass to pass, and wrap round. The copies land in the order in which they were asked for.
+    struct Prefetches {
+        asked: u32,
+        /// The copy stream stores it.
         landed: u32,
+        places: [Prefetch; 2 * MOST_PREFETCHES],
     }
 
     /// The work of one block of an expert's product: at most a form's worth of tokens, `pairs[first..first + count]`.
     struct Item {
         blob: u64,
         first: u32,
-        count: u32,
+        count: u16,
+        /// If not 0, one more than the place of a prefetch that is under way. `blob` is then the store's.
+        prefetch: u16,
     }
 
     /// A row of logits' largest, as its sort key above its inverted index, and the softmax's sum.
@@ -173,6 +201,8 @@ shared! {
         /// On the card's clock: when the pass began, and at its end how long it took.
         began_ns: u64,
         busy_ns: u64,
+        /// The ends of the exchanges, less their starts.
+        exchanges_ns: u64,
         bank_copy_wait_ns: u64,
         /// The time before, between and after an exchange's stream waits.
         marks_ns: [u64; 3],

@@ -3,7 +3,7 @@
 use terrace_ids::TableEntry;
 
 use crate::Ptr;
-use crate::args::{Best, Counters, Prefetch, Staged};
+use crate::args::{Best, Counters, Prefetches, Staged};
 
 /// A stage's own memory on the card, beside its weights and caches.
 #[derive(Clone, Copy, Default)]
@@ -15,8 +15,7 @@ pub struct CardMemory {
     /// These two have an entry for each expert of the model.
     pub(crate) table: Ptr<TableEntry>,
     pub(crate) uses: Ptr<u32>,
-    /// One for each of the staging buffers' places that prefetches use.
-    pub prefetches: Ptr<Prefetch>,
+    pub prefetches: Ptr<Prefetches>,
     /// One for each output.
     pub(crate) best: Ptr<Best>,
 }
@@ -35,7 +34,8 @@ pub struct PinnedStaging {
     /// In a large window: the number of the last bank whose `uses` are here, as a tag, and where its experts are staged.
     pub routed: Ptr<u32>,
     pub staged: Ptr<Staged>,
-    /// In a small one: for each prefetch that the last forecast asks for, its tag above its `Place::word`.
+    /// In a small one: a ring of `MOST_PREFETCHES` requests, or zeros. Each has its `Place::word`, and above that its
+    /// bank times `MOST_PREFETCHES`, plus its index among the bank's.
     pub prefetches: Ptr<u64>,
     /// For each output: its argmax, that token's probability, and the largest of every `LOGIT_BLOCK` logits.
     pub argmax: Ptr<u32>,

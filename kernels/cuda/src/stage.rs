@@ -80,7 +80,7 @@ impl LoweredStage {
             counters: arena.take(1),
             table: arena.take(self.program.tables.experts()),
             uses: arena.take(self.program.tables.experts()),
-            prefetches: arena.take(2 * MOST_PREFETCHES),
+            prefetches: arena.take(1),
             best: arena.take(self.limits.outputs),
         }
     }

@@ -14,7 +14,7 @@ use terrace_ids::Place;
 use terrace_program::Bank;
 
 pub use self::area::{ExpertSource, Fetch, STAGING_BUFFERS, Staging, StagingArea};
-use crate::{Costs, Rates};
+use crate::{Costs, Rates, StageWork};
 
 /// An expert is copied ahead of its bank's routing only if it is expected to get this many tokens.
 const LIKELY_TOKENS: f32 = 4.0;
@@ -172,7 +172,11 @@ impl<'a> StagedExperts<'a> {
         let in_file = misses.iter().filter(|&&expert| self.place_of(&bank, expert) == Place::File).count();
         let measured = self.rates.large_costs(&bank, in_file as f32 / misses.len().max(1) as f32);
         let tokens = Vec::from_iter(misses.iter().map(|&expert| uses[expert]));
-        let mut by_link = self.cpu.fixed_share.map_or(measured, Costs::of_share).for_the_link(&tokens, 0);
+        let mut by_link = self
+            .cpu
+            .fixed_share
+            .map_or(measured, Costs::of_share)
+            .for_the_link(&tokens, StageWork::default());
         let mut pairs: u32 = tokens[by_link..].iter().sum();
         while pairs as usize > self.cpu.most_pairs {
             (pairs, by_link) = (pairs - tokens[by_link], by_link + 1);

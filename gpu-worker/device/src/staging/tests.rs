@@ -78,10 +78,10 @@ impl Layer {
     fn costs(&self, link: f32, [ram, arithmetic]: [f32; 2]) -> Costs {
         let (bytes, gate) = (self.bank.layout.bytes as f32, self.bank.layout.gate);
         Costs {
-            hit: 0.0,
             link: bytes / link,
             cpu: bytes / ram,
             cpu_token: (3 * gate.rows * gate.cols) as f32 / arithmetic,
+            ..Costs::default()
         }
     }
 

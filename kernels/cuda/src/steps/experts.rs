@@ -4,7 +4,7 @@ use terrace_ids::TableEntry;
 use terrace_program::steps::{ExpertGroups, Experts, FeedForward, Route, RoutingRule, Scoring};
 
 use super::product::{ExpertBuffers, ExpertWork, Form};
-use crate::args::{Activations, Counters, Item, MOST_LOADS, Pick, Prefetch, Staged, WindowDescriptor};
+use crate::args::{Activations, Counters, Item, MOST_LOADS, Pick, Prefetches, Staged, WindowDescriptor};
 use crate::lowering::Lowering;
 use crate::shared::shared;
 use crate::unit::{Source, device_files};
@@ -42,6 +42,7 @@ shared! {
         /// The stage's work list, as in `ExpertBuffers`: with this many loads, and tokens in an item.
         items: Ptr<Item>,
         bounds: Ptr<u32>,
+        interleaved: Ptr<u32>,
         pairs: Ptr<u32>,
         loads: u32,
         item_tokens: u32,
@@ -50,7 +51,7 @@ shared! {
         reported_uses: Ptr<u32>,
         routed: Ptr<u32>,
         /// On the card, and in pinned memory.
-        prefetches: Ptr<Prefetch>,
+        prefetches: Ptr<Prefetches>,
         prefetch_requests: Ptr<u64>,
         /// Null without a forecast.
         forecast_logits: Ptr<f32>,
@@ -129,6 +130,7 @@ impl Lowering<'_> {
             layout: bank.layout,
             input: self.activations(step.input),
             rows: self.floats(step.out),
+            prefetches: self.at.card.prefetches,
             multiprocessors: self.multiprocessors,
         };
         let most_items = (tokens * used).min(bank.experts + tokens * used / form.tokens());
@@ -174,6 +176,7 @@ impl Lowering<'_> {
             input_values: (tokens * self.width(input)) as u32,
             items: buffers.items,
             bounds: buffers.bounds,
+            interleaved: buffers.interleaved,
             pairs: buffers.pairs,
             loads: if is_large { MOST_LOADS as u32 } else { 0 },
             item_tokens: form.tokens() as u32,

@@ -5,7 +5,7 @@ use terrace_program::Bank;
 use terrace_program::passes::MOST_FUSED_PROJECTIONS;
 use terrace_program::steps::{AddResidual, FeedForward, Project};
 
-use crate::args::{Activations, Item, MOST_LOADS, SMALL_WINDOW_TOKENS};
+use crate::args::{Activations, Item, MOST_LOADS, Prefetches, SMALL_WINDOW_TOKENS};
 use crate::lowering::Lowering;
 use crate::shared::shared;
 use crate::unit::{Source, device_files};
@@ -31,6 +31,12 @@ shared! {
         tile_bytes: u32,
     }
 
+    /// A small GEMM's block takes this many runs of so many tiles. Both are powers of two.
+    struct Blocking {
+        runs: u32,
+        run_tiles: u32,
+    }
+
     struct ProjectArgs {
         /// Unused ones have no rows. With several HEADS there is one, which stands for the first head's.
         matrices: [Weights; MOST_MATRICES],
@@ -45,6 +51,7 @@ shared! {
         branches: u32,
         injections: Ptr<f32>,
         scale: f32,
+        blocking: Blocking,
     }
 
     struct ExpertArgs {
@@ -60,6 +67,9 @@ shared! {
         beside_routed: u32,
         /// Two words: the first item, and the end.
         bounds: Ptr<u32>,
+        /// As in `ExpertBuffers`, or null.
+        interleaved: Ptr<u32>,
+        prefetches: Ptr<Prefetches>,
         /// As in `terrace_board::Order`.
         pairs: Ptr<u32>,
         input: Activations,
@@ -69,6 +79,7 @@ shared! {
         experts_used: u32,
         /// As in `ExpertLayout`, if the unit is BIASED.
         biases_at: u32,
+        blocking: Blocking,
     }
 }
 
@@ -76,6 +87,19 @@ shared! {
 const MANY_WAVES: usize = 3;
 /// A multiprocessor's registers hold this many warps of a GEMV.
 const RESIDENT_WARPS: usize = 32;
+/// A small GEMM holds a segment of its tokens too, so each warp gets a third more registers. These are its most warps in
+/// a block, and on a multiprocessor.
+const SMALL_WARPS: usize = 8;
+const SMALL_RESIDENT_WARPS: usize = 24;
+const MOST_RUN_TILES: usize = 8;
+/// The segments of tiles whose sums a small GEMM's block can keep in 32 KiB.
+const SMALL_SEGMENTS: usize = 64;
+
+impl ProjectArgs {
+    fn with(self, blocking: Blocking) -> Self {
+        Self { blocking, ..self }
+    }
+}
 
 impl Weights {
     fn new(shape: Shape, at: u64) -> Self {
@@ -159,6 +183,7 @@ macro_rules! function {
                         "linear_types.cuh",
                         "coded_types.cuh",
                         "segment.cuh",
+                        "small_gemm.cuh",
                         "gemm.cuh",
                         "float_gemm.cuh",
                         "product.cu"
@@ -190,12 +215,19 @@ impl Variant {
 /// A function, compiled for some matrices of one width.
 struct Product {
     unit: Unit,
-    /// The tiles in a block of a GEMV or a small GEMM, and the most warps in a block of each kernel.
-    tiles: usize,
-    /// For a GEMV's smaller blocks.
-    fewer_warps: usize,
-    warps: [usize; 3],
+    segments: usize,
+    /// For `gate_up` there are 2: a block has the same rows of both, in whole groups.
+    halves: usize,
+    /// The tiles in a block of a GEMV, and the most in one of a small GEMM.
+    gemv_tiles: usize,
+    small_tiles: usize,
+    gemv_warps: usize,
     heads: usize,
+}
+
+/// The warps among which so many runs share out their segments evenly, if there may be `most`.
+fn warps_for(runs: usize, segments: usize, most: usize) -> usize {
+    runs * segments.div_ceil(segments.div_ceil(most / runs))
 }
 
 impl Product {
@@ -207,22 +239,13 @@ impl Product {
         let [quantized, floats] =
             [false, true].map(|is_float| types.iter().all(|ty| ty.is_float() == is_float));
         let cols = matrices[0].cols;
-        let segments = cols.div_ceil(SEGMENT_VALUES);
-        let tiles = if std::ptr::eq(function, &GATE_UP) { 4 } else { (8 / segments).clamp(1, 4) };
-        let warps_within = |most: usize| tiles * segments.div_ceil(segments.div_ceil(most / tiles));
-        // A warp that holds floats needs four times the registers. A small GEMM of gate and up, whose blocks are many,
-        // is fastest with 24 warps on a multiprocessor, which leaves each a third more registers.
-        let (most_warps, resident_warps) = match (quantized, std::ptr::eq(function, &GATE_UP)) {
-            (false, _) => ([8, 8], [1, 1]),
-            (true, true) => ([16, 8], [RESIDENT_WARPS, 24]),
-            (true, false) => ([16, 16], [RESIDENT_WARPS; 2]),
-        };
-        let warps = [
-            warps_within(most_warps[0]),
-            warps_within(most_warps[1]),
-            if floats { FLOAT_GEMM_WARPS } else { GEMM_TILES },
-        ];
-        let blocks = |form: usize| (resident_warps[form] / warps[form]).clamp(1, 16);
+        let (segments, halves) =
+            (cols.div_ceil(SEGMENT_VALUES), 1 + usize::from(std::ptr::eq(function, &GATE_UP)));
+        let gemv_tiles = if halves == 2 { 4 } else { (8 / segments).clamp(1, 4) };
+        let small_tiles = 1 << (SMALL_SEGMENTS / segments).clamp(gemv_tiles, 4 * MOST_RUN_TILES).ilog2();
+        let gemv_warps = warps_for(gemv_tiles, segments, if quantized { 16 } else { 8 });
+        // A warp that holds floats needs four times the registers.
+        let blocks = |resident: usize, warps: usize| if quantized { (resident / warps).min(16) } else { 1 };
         let constants = vec![
             ("COLS", cols),
             ("HEADS", heads),
@@ -230,43 +253,62 @@ impl Product {
             ("ACTIVATION", activation as usize),
             ("QUANTIZED", quantized.into()),
             ("FLOATS", floats.into()),
-            ("SMALL_TILES", tiles),
-            ("GEMV_WARPS", warps[0]),
-            ("GEMV_BLOCKS", blocks(0)),
-            ("SMALL_WARPS", warps[1]),
-            ("SMALL_BLOCKS", blocks(1)),
+            ("GEMV_TILES", gemv_tiles),
+            ("GEMV_WARPS", gemv_warps),
+            ("GEMV_BLOCKS", blocks(RESIDENT_WARPS, gemv_warps)),
+            ("SMALL_TILES", small_tiles),
+            ("SMALL_WARPS", SMALL_WARPS),
+            ("SMALL_BLOCKS", blocks(SMALL_RESIDENT_WARPS, SMALL_WARPS)),
             // Q2_K's decoded minimums take twice the registers.
             ("GEMM_BLOCKS", if types.contains(&TensorType::Q2K) { 1 } else { 2 }),
         ];
         let kernels = &function.kernels[..2 + usize::from(quantized || floats)];
-        Self {
-            unit: Unit { types, ..Unit::new(&function.source, kernels, constants) },
-            tiles,
-            fewer_warps: warps_within(8),
-            warps,
-            heads,
-        }
+        let unit = Unit { types, ..Unit::new(&function.source, kernels, constants) };
+        Self { unit, segments, halves, gemv_tiles, small_tiles, gemv_warps, heads }
+    }
+
+    /// The longest runs that leave the card a block for each that it can hold. `blocks` gives their number, for so many
+    /// tiles in each.
+    fn small_blocking(&self, blocks: impl Fn(usize) -> usize, multiprocessors: usize) -> [usize; 2] {
+        let runs = 1 << (SMALL_WARPS / self.segments).clamp(self.halves, 4).ilog2();
+        let warps = warps_for(runs, self.segments, SMALL_WARPS);
+        let fills_card = |tiles: usize| blocks(tiles) * warps >= SMALL_RESIDENT_WARPS * multiprocessors;
+        let longer = (1..=MOST_RUN_TILES.ilog2()).map(|power| 1 << power);
+        let fitting =
+            longer.take_while(|length| runs * length <= self.small_tiles && fills_card(runs * length));
+        fitting.last().map_or([self.gemv_tiles, 1], |length| [runs, length])
     }
 
     /// For matrices of these numbers of rows, with `height` blocks for each block of rows.
-    fn launch(
+    fn launch<Args: Copy + Send + 'static>(
         self,
         form: Form,
         rows: &[usize],
         height: usize,
         multiprocessors: usize,
-        args: impl Copy + Send + 'static,
+        args: impl Fn(Blocking) -> Args,
     ) -> Launch {
-        let (index, tiles) = match form {
-            Form::Gemv => (0, self.tiles),
-            Form::SmallGemm => (1, self.tiles),
-            Form::Gemm | Form::FloatGemm => (2, GEMM_TILES),
+        let row_blocks =
+            |tiles: usize| rows.iter().map(|rows| rows.div_ceil(TILE_ROWS * tiles)).sum::<usize>();
+        let blocks = |tiles: usize| row_blocks(tiles) * height * self.heads;
+        let (kernel, [runs, run_tiles], warps) = match form {
+            Form::Gemv => {
+                let waves = blocks(self.gemv_tiles) * self.gemv_warps / (RESIDENT_WARPS * multiprocessors);
+                let fewer = warps_for(self.gemv_tiles, self.segments, 8);
+                (0, [self.gemv_tiles, 1], if waves >= MANY_WAVES { fewer } else { self.gemv_warps })
+            }
+            Form::SmallGemm => {
+                let blocking = self.small_blocking(blocks, multiprocessors);
+                (1, blocking, warps_for(blocking[0], self.segments, SMALL_WARPS))
+            }
+            Form::Gemm => (2, [GEMM_TILES, 1], GEMM_TILES),
+            Form::FloatGemm => (2, [GEMM_TILES, 1], FLOAT_GEMM_WARPS),
         };
-        let blocks: usize = rows.iter().map(|rows| rows.div_ceil(TILE_ROWS * tiles)).sum();
-        let waves = blocks * height * self.heads * self.warps[index] / (RESIDENT_WARPS * multiprocessors);
-        let warps =
-            if form == Form::Gemv && waves >= MANY_WAVES { self.fewer_warps } else { self.warps[index] };
-        self.unit.launch(self.unit.kernels[index], [blocks, height, self.heads], 32 * warps, args)
+        let (grid, blocking) = (
+            [row_blocks(runs * run_tiles), height, self.heads],
+            Blocking { runs: runs as u32, run_tiles: run_tiles as u32 },
+        );
+        self.unit.launch(self.unit.kernels[kernel], grid, 32 * warps, args(blocking))
     }
 }
 
@@ -283,7 +325,7 @@ fn mlp_launches(
         std::array::from_fn(|i| Weights::new(layout.shapes()[i], layout.offsets[i] as u64));
     let (hidden, biases_at) =
         (args.hidden.only(Formats::of([layout.down.ty])), layout.biases_at.unwrap_or(0) as u32);
-    let args = ExpertArgs { gate, up, down, hidden, biases_at, ..args };
+    let args = |blocking| ExpertArgs { gate, up, down, hidden, biases_at, blocking, ..args };
     let variant = Variant { biased: layout.biases_at.is_some(), ..Variant::PLAIN };
     let gate_up = Product::new(
         &GATE_UP,
@@ -308,6 +350,8 @@ pub struct ExpertBuffers {
     pub items: Ptr<Item>,
     /// Where the items of the hits start, then those of each load, and then their end.
     pub bounds: Ptr<u32>,
+    /// A word: how many of the first items are to run side by side. The grid must have blocks for every item.
+    pub interleaved: Ptr<u32>,
     pub pairs: Ptr<u32>,
     hidden: Activations,
     used: usize,
@@ -323,6 +367,7 @@ impl ExpertBuffers {
                 Formats::of(banks.iter().map(|bank| bank.layout.down.ty)),
             ),
             bounds: arena.take(MOST_LOADS + 2),
+            interleaved: arena.take(1),
             items: arena.take(Self::most_items(banks, tokens * used)),
             pairs: arena.take(tokens * used),
             used,
@@ -336,12 +381,16 @@ impl ExpertBuffers {
 
     /// The kernels for the items of a load, or of the hits if it is 0. `items` is as for `mlp_launches`.
     pub fn launches(&self, work: ExpertWork, load: usize, items: usize) -> [Launch; 2] {
-        let (Self { hidden, pairs, .. }, ExpertWork { form, layout, input, rows, multiprocessors }) =
-            (*self, work);
+        let (
+            Self { hidden, pairs, .. },
+            ExpertWork { form, layout, input, rows, prefetches, multiprocessors },
+        ) = (*self, work);
         let (bounds, experts_used) = (self.bounds.skip(load), self.used as u32);
         let args = ExpertArgs {
             items: self.items,
             bounds,
+            interleaved: self.interleaved.only_if(load == 0),
+            prefetches,
             pairs,
             input,
             hidden,
@@ -360,6 +409,8 @@ pub struct ExpertWork {
     pub layout: ExpertLayout,
     pub input: Activations,
     pub rows: Ptr<f32>,
+    /// Null on the peer.
+    pub prefetches: Ptr<Prefetches>,
     pub multiprocessors: usize,
 }
 
@@ -409,7 +460,7 @@ impl Lowering<'_> {
             ..args
         };
         let rows = Vec::from_iter(shapes.iter().map(|shape| shape.rows));
-        let product = Product::new(&PROJECT, &shapes, variant);
+        let (product, args) = (Product::new(&PROJECT, &shapes, variant), |blocking| args.with(blocking));
         self.launch([product.launch(form, &rows, tokens.div_ceil(block_tokens), self.multiprocessors, args)]);
     }
 

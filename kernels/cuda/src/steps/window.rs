@@ -3,7 +3,7 @@
 use terrace_ids::TableEntry;
 use terrace_program::steps::{Input, Logits, Quantize};
 
-use crate::args::{Activations, Best, Counters, LOGIT_BLOCK, Output, Prefetch, Range, WindowDescriptor};
+use crate::args::{Activations, Best, Counters, LOGIT_BLOCK, Output, Range, WindowDescriptor};
 use crate::lowering::Lowering;
 use crate::shared::shared;
 use crate::unit::{Source, device_files};
@@ -21,7 +21,6 @@ shared! {
         changes: Ptr<TableEntry>,
         table: Ptr<TableEntry>,
         counters: Ptr<Counters>,
-        prefetches: Ptr<Prefetch>,
         best: Ptr<Best>,
         outputs: u32,
     }
@@ -101,7 +100,6 @@ impl Lowering<'_> {
             changes: pinned.changes,
             table: card.table,
             counters: card.counters,
-            prefetches: card.prefetches,
             best: card.best,
             outputs: self.shape.outputs as u32,
         };
