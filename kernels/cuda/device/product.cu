@@ -1,7 +1,8 @@
 // Matrix products, for the trunk and the experts. A block multiplies some tiles by a few tokens, in
-// one of three forms that give the same bits:
-//   SmallGemm  up to 8 tokens; a warp takes one segment of a few tiles. See small_gemm.cuh.
+// one of four forms that give the same bits:
+//   SmallGemm  up to 8 tokens; a warp takes one segment of one tile. See small_gemm.cuh.
 //   Gemv       the same for a window of one token, with nothing to look up or to keep for a next one.
+//   RunGemm    a SmallGemm whose warps take several tiles, for a matrix that fills the card many times over.
 //   Gemm       many tokens; a warp walks along its tiles. See gemm.cuh, and for float weights float_gemm.cuh.
 // One compilation unit has one step (project, gate_up or down) in all forms.
 //
@@ -200,6 +201,11 @@ KERNEL __launch_bounds__(32 * GEMV_WARPS, GEMV_BLOCKS) NAMED(STEP, _gemv)(const 
 KERNEL __launch_bounds__(32 * SMALL_WARPS, SMALL_BLOCKS) NAMED(STEP, _small_gemm)(const ARGS a) {
     stage_grid(), STEP<SmallGemm>(a);
 }
+#if QUANTIZED
+KERNEL __launch_bounds__(32 * RUN_GEMM_WARPS, RUN_GEMM_BLOCKS) NAMED(STEP, _run_gemm)(const ARGS a) {
+    stage_grid(), STEP<RunGemm>(a);
+}
+#endif
 #if QUANTIZED || FLOATS
 KERNEL __launch_bounds__(Gemm::THREADS, GEMM_BLOCKS) NAMED(STEP, _gemm)(const ARGS a) { stage_grid(), STEP<Gemm>(a); }
 #endif

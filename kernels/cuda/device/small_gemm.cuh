@@ -1,5 +1,5 @@
-// The forms of a product for a few tokens; see product.cu. A warp takes one segment of a *run* of neighbouring tiles,
-// so a small matrix fills the card, and a large one has each segment of the tokens loaded once for a whole run.
+// The forms of a product for a few tokens; see product.cu. A warp takes one segment of a *run* of neighbouring tiles.
+// With runs of one tile a small matrix fills the card. With longer ones a segment of the tokens is loaded once for all.
 
 // A warp's way through one segment of its run. The sums of two tokens lie TOKEN_STRIDE apart.
 template <class W, u32 TOKEN_STRIDE>
@@ -33,20 +33,17 @@ struct Run {
         }
     }
 
-    // For floats, which have no use for tensor cores.
+    // For floats, which have no use for tensor cores, or for runs of more than one tile.
     template <class Before>
     INLINE void one_by_one(const Tokens& tokens, Before before_input) {
         const int groups = groups_in(segment);
+        const Held<W> held(tile, segment);
+        before_input();
         NO_UNROLL
-        do {
-            const Held<W> held(tile, segment);
-            before_input();
-            NO_UNROLL
-            for (u32 token = 0; token < tokens.count; token++) {
-                const float2 two_rows = held.times({tokens.input, tokens.start(token) + 256 * segment, groups}, groups);
-                if (lane() % 4 == 3) store(token, two_rows);
-            }
-        } while (advance());
+        for (u32 token = 0; token < tokens.count; token++) {
+            const float2 two_rows = held.times({tokens.input, tokens.start(token) + 256 * segment, groups}, groups);
+            if (lane() % 4 == 3) store(token, two_rows);
+        }
     }
 
     // Up to 4 * C tokens. Registers could not hold a decoded segment as well, so the weights come after the input.
@@ -65,22 +62,22 @@ struct Run {
     }
 };
 
-// Warp w works on run w % runs. A GEMV's runs are single tiles.
-template <u32 MOST_TOKENS, u32 MOST_TILES>
+// Warp w works on run w % runs. Only with LONG_RUNS does the `Blocking` count; otherwise each tile is a run.
+template <u32 MOST_TOKENS, u32 MOST_TILES, bool LONG_RUNS>
 struct Segmented {
     static constexpr u32 TOKENS = MOST_TOKENS;
     struct Shared {
         float4 sums[TOKENS][SEGMENTS][4 * MOST_TILES];
     };
 
-    static INLINE u32 tiles(Blocking blocking) { return TOKENS == 1 ? MOST_TILES : blocking.runs * blocking.run_tiles; }
+    static INLINE u32 tiles(Blocking blocking) { return LONG_RUNS ? blocking.runs * blocking.run_tiles : MOST_TILES; }
 
     // Calls `use(run, before_input)` for each of the warp's segments. Every warp has a first.
     template <class W, class Before, class Use>
     static INLINE void for_segments(Shared& shared, Blocking blocking, u32 place, const Tile& tile, Before before_input,
                                     Use use) {
         const u32 first = warp() >> log_2(blocking.runs), step = blockDim.x / 32 >> log_2(blocking.runs);
-        const u32 tiles = TOKENS == 1 ? 1 : min(blocking.run_tiles, tile.left);
+        const u32 tiles = LONG_RUNS ? min(blocking.run_tiles, tile.left) : 1;
         u32 segment = first;
         NO_UNROLL
         do {
@@ -94,7 +91,7 @@ struct Segmented {
     template <class TileAt, class Before>
     static INLINE void multiply(Shared& shared, Blocking blocking, TileAt tile_at, const Tokens& tokens,
                                 Before before_input) {
-        if (TOKENS == 1) blocking = {MOST_TILES, 1};
+        if (!LONG_RUNS) blocking = {MOST_TILES, 1};
         const u32 place = (warp() & blocking.runs - 1) * blocking.run_tiles;
         const Tile tile = tile_at(place);
         if (!tile.weights)
@@ -136,5 +133,6 @@ struct Segmented {
     }
 };
 
-using Gemv = Segmented<1, GEMV_TILES>;
-using SmallGemm = Segmented<SMALL_TOKENS, SMALL_TILES>;
+using Gemv = Segmented<1, SMALL_TILES, false>;
+using SmallGemm = Segmented<SMALL_TOKENS, SMALL_TILES, false>;
+using RunGemm = Segmented<SMALL_TOKENS, RUN_GEMM_TILES, true>;

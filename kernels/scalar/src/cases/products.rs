@@ -16,10 +16,11 @@ fn row_length(ty: TensorType, values: usize) -> usize {
     values.next_multiple_of(ty.block_values().max(GROUP_VALUES))
 }
 
-/// Every type, with short segments and partial tiles. Widths are few, since a card compiles a kernel for each.
+/// Every type, with short segments and partial tiles. Widths are few, since a card compiles a kernel for each. The tall
+/// ones fill a multiprocessor many times over.
 pub fn matrix_shapes() -> Vec<Shape> {
     const SIZES: [(usize, usize); 7] =
-        [(1, 32), (16, 32), (37, 288), (70, 288), (130, 640), (33, 2048), (17, 2336)];
+        [(1, 32), (16, 32), (37, 288), (810, 288), (130, 640), (33, 2048), (165, 2336)];
     let shapes_of = |ty| SIZES.map(|(rows, cols)| Shape { ty, rows, cols: row_length(ty, cols) });
     TensorType::ALL.into_iter().flat_map(shapes_of).collect()
 }

@@ -182,8 +182,8 @@ impl Kernels {
                     || Change::replay(matrix, part(corrections, size), part(k, size), part(decay, 1)[0]),
                 );
             }
-            // SAFETY: this head of this sequence is this task's alone.
             let keep = |slot, at, floats: &[f32]| {
+                // SAFETY: this head of this sequence is this task's alone.
                 unsafe { states.after(slot, at, floats.len()) }.copy_from_slice(floats)
             };
             let mut change = Change::NONE;
