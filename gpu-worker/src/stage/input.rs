@@ -146,14 +146,19 @@ pub fn embed(
     width: usize,
     rows: &mut Vec<f32>,
 ) -> Result<()> {
-    let (hidden, mut given) = (model.spec().hidden, given.iter().peekable());
+    /// About a millisecond's work, which is worth starting a thread for while the card waits.
+    const PART_TOKENS: usize = 128;
+    let hidden = model.spec().hidden;
     rows.resize(tokens.len() * width, 0.0);
-    for (index, (row, &token)) in rows.chunks_exact_mut(width).zip(tokens).enumerate() {
-        match given.next_if(|(at, _)| *at == index) {
-            Some((_, bytes)) => bytemuck::cast_slice_mut(&mut row[..hidden]).copy_from_slice(bytes),
-            None => model.embed(token, &mut row[..hidden])?,
+    let embed_part = |(part, rows): (usize, &mut [f32])| {
+        for (index, row) in (part * PART_TOKENS..).zip(rows.chunks_exact_mut(width)) {
+            match given.binary_search_by_key(&index, |&(at, _)| at) {
+                Ok(nth) => bytemuck::cast_slice_mut(&mut row[..hidden]).copy_from_slice(given[nth].1),
+                Err(_) => model.embed(tokens[index], &mut row[..hidden])?,
+            }
+            (1..width / hidden).for_each(|copy| row.copy_within(..hidden, copy * hidden));
         }
-        (1..width / hidden).for_each(|copy| row.copy_within(..hidden, copy * hidden));
-    }
-    Ok(())
+        Ok(())
+    };
+    terrace_parallel::spread(rows.chunks_mut(PART_TOKENS * width).enumerate(), |_| true, embed_part)
 }
