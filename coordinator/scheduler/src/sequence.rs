@@ -100,6 +100,11 @@ impl Sequence {
         self.end_position
     }
 
+    /// Whether a grammar may ban tokens in the rows before `end`.
+    pub fn needs_masks(&self, end: usize) -> bool {
+        end > self.unmasked_end
+    }
+
     /// The end of the tokens that are known and have to be run.
     pub fn known_end(&self) -> usize {
         self.tokens.len().min(self.end_position)
@@ -141,7 +146,7 @@ impl Sequence {
         let outputs = end.saturating_sub(self.next_row.max(position));
         // A stage cannot tell a row that scores the prompt from one that verifies a draft.
         let stage_samples = end - outputs + 1 >= self.prompt_tokens;
-        let needs_masks = outputs > 0 && end > self.unmasked_end;
+        let needs_masks = outputs > 0 && self.needs_masks(end);
         let takes_argmax = stage_samples && !needs_masks && self.sampler.takes_argmax();
         let message = ScheduledSequence {
             position: position as u32,

@@ -86,6 +86,14 @@ impl CpuTime {
         Self { expert_ns: expert_bytes as f32 / 50.0, token_ns: expert_bytes as f32 / 100.0, gain }
     }
 
+    /// Drops at once what a stall has added, given the time of orders that are large enough to trust.
+    pub fn forget_stalls(&mut self, experts: u32, tokens: u32, busy_ns: u64) {
+        const MOST_EXCESS: f32 = 1.5;
+        let predicted = experts as f32 * self.expert_ns + tokens as f32 * self.token_ns;
+        let factor = (MOST_EXCESS * busy_ns as f32 / predicted).min(1.0);
+        (self.expert_ns, self.token_ns) = (self.expert_ns * factor, self.token_ns * factor);
+    }
+
     /// Learns from an order's measured time. The error is shared between `expert_ns` and `token_ns` as the predicted time
     /// was. If the cpu-worker got none of the misses, both are lowered a little, or it would never be measured again.
     pub fn observe(&mut self, experts: u32, tokens: u32, busy_ns: u64) {

@@ -19,7 +19,8 @@ const PREFETCH_PATIENCE: f32 = 4.0;
 /// How far a small pass moves an estimate, and how far one exchange of a large pass does.
 const SMALL_GAIN: f32 = 0.05;
 const LARGE_GAIN: f32 = 0.5;
-/// Hits can be timed only in an exchange with no pulls. If this many small passes had none, the next pulls nothing.
+/// Hits can be timed only in an exchange in which the CPU works and the stage does not wait for the link. If this many
+/// small passes had none, the next leaves the CPU every miss that is not prefetched.
 const MOST_UNTIMED_PASSES: u32 = 128;
 /// The first passes are slow for reasons that do not last.
 const WARM_UP_PASSES: u32 = 8;
@@ -123,6 +124,9 @@ impl Rates {
         let was_passed_over = counters.pulled_experts > 0 && counters.prefetched_experts == 0;
         let is_telling = counters.file_reads == 0 && (counters.cpu_experts > 0 || was_passed_over);
         if let Some(busy_ns) = cpu_busy_ns.filter(|_| is_telling) {
+            if was_due {
+                self.small_orders.forget_stalls(counters.cpu_experts, counters.cpu_pairs, busy_ns);
+            }
             self.small_orders.observe(counters.cpu_experts, counters.cpu_pairs, busy_ns);
         }
     }
@@ -180,6 +184,21 @@ mod tests {
         assert_eq!(cases.map(|(mixer, cpu)| prefetches(mixer, cpu, true, true)), [5, 4, 0]);
         assert_eq!(cases.map(|(mixer, cpu)| prefetches(mixer, cpu, true, false)), [3, 0, 0]);
         assert_eq!(prefetches(450, 60, false, true), 6);
+    }
+
+    #[test]
+    fn a_cpu_that_prefetches_have_left_idle_since_a_stall_gets_work_again() {
+        let mut rates = rates();
+        let on_cpu = Counters { cpu_experts: 1, cpu_pairs: 1, card_ns: 100_000, ..Counters::default() };
+        (0..200).for_each(|_| rates.observe_small(&on_cpu, 1, Some(5_000_000)));
+        let prefetched = Counters { cpu_experts: 0, cpu_pairs: 0, prefetched_experts: 1, ..on_cpu };
+        let mut passes = 0;
+        while rates.prefetching(8, true, true).most > 0 {
+            let pulls = rates.small_costs().for_the_link(&[1], StageWork::default());
+            rates.observe_small(if pulls == 0 { &on_cpu } else { &prefetched }, 1, Some(50_000));
+            passes += 1;
+        }
+        assert!((1..=MOST_UNTIMED_PASSES + 1).contains(&passes), "{passes}");
     }
 
     #[test]

@@ -18,7 +18,12 @@ pub(super) fn limit_snapshots(
     requests: &Requests,
 ) {
     for (id, positions) in prefills {
-        let mut checkpoints = requests.running[id].checkpoints.within(positions.clone());
+        let sequence = &requests.running[id];
+        // A window that awaits a grammar's verdict may have to run again, so it must be short and hold no snapshots.
+        if sequence.needs_masks(positions.end) {
+            positions.end = sequence.checkpoints.within(positions.clone()).last().unwrap_or(positions.end);
+        }
+        let mut checkpoints = sequence.checkpoints.within(positions.clone());
         slots -= checkpoints.by_ref().take(slots).count();
         positions.end = checkpoints.next().unwrap_or(positions.end);
     }

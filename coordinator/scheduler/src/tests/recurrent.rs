@@ -4,7 +4,7 @@ use terrace_board::Geometry;
 use terrace_ids::{STATE_DRAFTS, WorkerId};
 use terrace_interface::{Output, Request};
 
-use super::{Rig, copying, greedy, recurrent, sampled, settings, toy};
+use super::{Rig, constrained, copying, greedy, recurrent, sampled, settings, toy};
 use crate::Settings;
 
 /// The cached tokens of a prompt made of these (seed, length) passages, whose answer uses many drafts.
@@ -66,6 +66,14 @@ fn a_chunk_ends_at_a_checkpoint_only_for_want_of_a_slot() {
             assert_eq!([650, 400, 140].map(|tokens| ask(rig, &[(1, tokens), (2, 9)])), [640, 384, 128]);
         }
     }
+}
+
+#[test]
+fn only_a_short_chunk_awaits_a_grammars_verdict() {
+    let geometry = Geometry { window_tokens: 512, ..settings(1).geometry };
+    let rig = &mut Rig::new(recurrent(Settings { geometry, ..settings(1) }), 1);
+    rig.serve(|| [constrained(1, 300, 2)]);
+    assert_eq!([0, 1].map(|window| rig.records[window].prefill_tokens), [256, 44]);
 }
 
 #[test]

@@ -58,7 +58,7 @@ fn stages_pages(shape: AttentionShape, kv: KvType) -> bool {
 
 /// The queries in a tile of a small window. Latent attention has many for each of its large pages.
 fn split_queries(shape: AttentionShape, kv: KvType) -> usize {
-    // Shared memory holds 32 queries of this size.
+    // 32 queries of this size and their weights fill the 48 KiB of static shared memory to the byte.
     const MOST_KEY_SIZE: usize = 576;
     if shape.is_latent() && kv != KvType::F32 && shape.key_size() <= MOST_KEY_SIZE { 32 } else { 16 }
 }
