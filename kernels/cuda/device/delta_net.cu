@@ -55,7 +55,9 @@ INLINE void step_rows(const DeltaArgs& a) {
     };
     const Token& at = a.tokens[last];
     float *const before = slot_of(sequence.tokens ? at.state : NO_STATE), *const after = slot_of(at.keep);
-    const u32 kept_token = last - at.draft, to_next_position = at.position + 1 - last;
+    const u32 kept_token = last - at.draft;
+    // Added to a token's index in the window, this gives the position after that token. It may wrap round.
+    const u32 to_next_position = at.position + 1 - last;
     // The lane's i-th four cells, which are in row i / EACH.
     const auto cells = [&](float* slot, u32 i) { return (float4*)(slot + first * DELTA_SIZE) + 8 * i + part; };
     float4 state[ROWS * EACH] = {};

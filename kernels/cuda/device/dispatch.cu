@@ -176,6 +176,7 @@ struct Dispatcher {
         Choice choice = {threadIdx.x < EXPERTS && !aborted ? lists.tokens[threadIdx.x] : 0, entry.now};
         if (choice.tokens && entry.round && has_landed(entry)) choice.place = entry.next;
         const u32 prefetch = choice.tokens ? lists.prefetched[threadIdx.x] : 0;
+        // As a load of their own, awaited prefetches come last in the work list.
         if (prefetch && lists.awaited[threadIdx.x])
             choice.prefetch = prefetch, choice.load = 1;
         else if (prefetch)

@@ -33,7 +33,7 @@ struct Run {
         }
     }
 
-    // For floats, which have no use for tensor cores, or for runs of more than one tile.
+    // For floats, which use neither tensor cores nor long runs.
     template <class Before>
     INLINE void one_by_one(const Tokens& tokens, Before before_input) {
         const int groups = groups_in(segment);
