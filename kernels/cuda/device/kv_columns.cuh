@@ -13,6 +13,15 @@ INLINE u32 widen(u32 bytes, u32 selector, u32 scales) {
     return cells;
 }
 
+constexpr int WORD_CELLS = 32 / KV_BITS;
+
+// Cell n of two positions, whose stored cells are packed in words, as two f16. As int8, they have these scales.
+INLINE u32 pair_cells(const u32* low, const u32* high, int n, u32 scales) {
+    const u32 selector = KV_INT8 ? 0x40 + n % 4 * 0x11 : 0x5410 + n % 2 * 0x2222;
+    const u32 both = __byte_perm(low[n / WORD_CELLS], high[n / WORD_CELLS], selector);
+    return KV_INT8 ? widen(both, 0x4140, scales) : both;
+}
+
 // Eight stored cells, as f16. As int8, each two have their scales in a word.
 #if KV_INT8
 typedef uint2 Eight;
@@ -187,7 +196,7 @@ struct LatentColumns {
 #else
     // The lane's N cells of one position, packed in words, and their f16 scale if they are int8.
     struct Run {
-        static constexpr int BYTES = N * sizeof(Stored), WORD_CELLS = 4 / sizeof(Stored);
+        static constexpr int BYTES = N * sizeof(Stored);
         u32 words[(BYTES + 3) / 4], scale;
     };
 
@@ -202,17 +211,14 @@ struct LatentColumns {
             for (int i = 0; i < sizeof(vector) / 4; i++) run.words[i] = vector.words[i];
         } else {
             UNROLL
-            for (int n = 0; n < N; n++) run.words[n / Run::WORD_CELLS] |= u32(from[n]) << n % Run::WORD_CELLS * KV_BITS;
+            for (int n = 0; n < N; n++) run.words[n / WORD_CELLS] |= u32(from[n]) << n % WORD_CELLS * KV_BITS;
         }
         if (KV_INT8) run.scale = page.key_scales()[position];
         return run;
     }
 
-    // Cell n of two positions, as two f16.
     static INLINE u32 pair(const Run& low, const Run& high, int n) {
-        const u32 selector = KV_INT8 ? 0x0400 + n % 4 * 0x0101 : 0x5410 + n % 2 * 0x2222;
-        const u32 both = __byte_perm(low.words[n / Run::WORD_CELLS], high.words[n / Run::WORD_CELLS], selector);
-        return KV_INT8 ? widen(both, 0x4240, low.scale | high.scale << 16) : both;
+        return pair_cells(low.words, high.words, n, low.scale | high.scale << 16);
     }
 
     template <int M>

@@ -73,7 +73,7 @@ INLINE void load_cells(u32* to, const Stored* from) {
 template <bool IS_VALUES>
 struct GatheredColumns {
     static constexpr int DEPTH = IS_VALUES ? PAGE_TOKENS : HEAD_SIZE, N = PAGE_CELLS / DEPTH / 32;
-    static constexpr int POSITIONS = IS_VALUES ? 32 : 4, CELLS = HEAD_SIZE / POSITIONS, WORD_CELLS = 32 / KV_BITS;
+    static constexpr int POSITIONS = IS_VALUES ? 32 : 4, CELLS = HEAD_SIZE / POSITIONS;
     const Gathered& from;
     u32 words[POSITIONS][(CELLS + WORD_CELLS - 1) / WORD_CELLS];
 
@@ -101,10 +101,7 @@ struct GatheredColumns {
     // Cells 2j and 2j + 1, as f16, of those that the lane gives to product n.
     INLINE u32 pair(int n, int j) const {
         if constexpr (IS_VALUES) {
-            const u32 low = words[2 * j][n / WORD_CELLS], high = words[2 * j + 1][n / WORD_CELLS];
-            if (!KV_INT8) return __byte_perm(low, high, n % 2 ? 0x7632 : 0x5410);
-            const u32 scales = *(const u32*)&from.value_scales[position(2 * j)];
-            return widen(__byte_perm(low, high, 0x40 + 0x11 * (n % 4)), 0x4140, scales);
+            return pair_cells(words[2 * j], words[2 * j + 1], n, *(const u32*)&from.value_scales[position(2 * j)]);
         } else {
             const u32 word = words[n][2 * j / WORD_CELLS];
             return KV_INT8 ? widen(word, j % 2 ? 0x4342 : 0x4140, 0x10001u * from.key_scales[position(n)]) : word;
