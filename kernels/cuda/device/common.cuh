@@ -13,6 +13,8 @@ enum Owner : u32 { CPU, PEER, STAGE };
 
 INLINE u32 lane() { return threadIdx.x % 32; }
 INLINE u32 warp() { return threadIdx.x / 32; }
+// The same, for a whole warp to call. The compiler then knows that its lanes agree, and needs fewer registers.
+INLINE u32 uniform_warp() { return __shfl_sync(ALL_LANES, warp(), 0); }
 INLINE u32 grid_thread() { return blockIdx.x * blockDim.x + threadIdx.x; }
 INLINE u32 grid_threads() { return gridDim.x * blockDim.x; }
 // Of a power of two.
@@ -23,8 +25,10 @@ INLINE float minus_infinity() { return __int_as_float(0xff800000); }
 // awaited the one before, a kernel may read only what is constant through the window, and write
 // nothing, unless its comment gives a reason. Every kernel awaits, so that its own end stands for
 // all earlier ones.
+#define OVERLAPS_KERNELS (__CUDA_ARCH__ >= 900)
+
 INLINE void await_previous_kernel() {
-#if __CUDA_ARCH__ >= 900
+#if OVERLAPS_KERNELS
     asm volatile("griddepcontrol.wait;" ::: "memory");
     asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 #endif
@@ -32,7 +36,7 @@ INLINE void await_previous_kernel() {
 
 // Without this call, the next kernel starts only once this one has awaited the one before.
 INLINE void admit_next_kernel() {
-#if __CUDA_ARCH__ >= 900
+#if OVERLAPS_KERNELS
     asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 #endif
 }

@@ -1,76 +1,128 @@
-// The form of a product for many tokens and float weights; see product.cu. Lane t runs chain t of docs/numerics.md, for
-// its two rows of four tiles and for eight tokens, so that each value it loads serves eight products.
+// The form of a product for many tokens and float weights; see product.cu. The block stages its tiles and tokens in
+// shared memory, a *slice* of 16 columns at a time. Lane t runs chain t of docs/numerics.md, for its two rows of four
+// tiles and for up to eight tokens, so that each value it loads serves eight products.
 
 #if FLOATS
-struct Gemm : WholeSums {
-    static constexpr u32 TOKENS = FLOAT_GEMM_TOKENS, TILES = GEMM_TILES, THREADS = 32 * FLOAT_GEMM_WARPS;
-    static constexpr u32 HELD_TILES = 4, HELD_TOKENS = 8;
-    static_assert(TILES / HELD_TILES * TOKENS / HELD_TOKENS == FLOAT_GEMM_WARPS);
-    struct Shared {
-        TokenSums sums[TOKENS];
-    };
+// A tile's slice is staged as lines of one or two pairs of columns. The padding spreads a row's lanes over the banks.
+template <class W>
+struct Lines {
+    static constexpr u32 PAIRS = W::BYTES == 1 ? 2 : 1, BYTES = 32 * W::BYTES * PAIRS, STRIDE = BYTES + 32;
+};
 
-    // Leaves the sums of a segment's four chains in all of their lanes.
-    template <class W>
-    static INLINE void multiply_segment(float2 (&s)[HELD_TOKENS][HELD_TILES], const u8* const (&tiles)[HELD_TILES],
-                                        const float2* const (&inputs)[HELD_TOKENS], u32 segment) {
-        NO_UNROLL
-        for (int group = 0; group < groups_in(segment); group++) {
-            UNROLL
-            for (u32 step = 0; step < 4; step++) {
-                const u32 start = 128 * segment + 16 * group;
-                float2 w[HELD_TILES][2];
+struct Gemm : WholeSums {
+    static constexpr u32 TOKENS = FLOAT_GEMM_TOKENS, TILES = GEMM_TILES, THREADS = 32 * TILES;
+    static constexpr u32 HELD_TILES = 4, TOKEN_WARPS = THREADS / 32 / (TILES / HELD_TILES);
+    static constexpr u32 SLICE_COLS = 16, SLICES = COLS / SLICE_COLS, SEGMENT_SLICES = 256 / SLICE_COLS, STAGES = 3;
+    struct alignas(16) Slice {
+        u8 weights[TILES][SLICE_COLS / 2 * Lines<F32>::STRIDE];
+        float2 tokens[TOKENS][SLICE_COLS / 2];
+    };
+    struct Shared {
+        union {
+            Slice slices[STAGES];
+            TokenSums sums[TOKENS];
+        };
+    };
+    template <u32 HELD_TOKENS>
+    using Chains = float2[HELD_TOKENS][HELD_TILES];
+
+    // Starts to copy a slice. A warp takes one tile, and four threads take a token, whose values start at `input`.
+    static INLINE void stage(Slice& to, const Tile& tile, const float* input, u32 slice) {
+        if (slice < SLICES && input)
+            start_copy<16>((uint4*)to.tokens + threadIdx.x, input + SLICE_COLS * slice + threadIdx.x % 4 * 4);
+        if (slice < SLICES && tile.weights)
+            with_type(tile.type, [&](auto type) {
+                using Line = Lines<decltype(type)>;
+                constexpr u32 BYTES = 16 * SLICE_COLS * decltype(type)::BYTES;
                 UNROLL
-                for (u32 i = 0; i < 2 * HELD_TILES; i++)
-                    w[i / 2][i % 2] =
-                        W::pair({tiles[i / 2] + start * 32 * W::BYTES, int(i % 2)}, 4 * step + lane() % 4);
-                UNROLL
-                for (u32 i = 0; i < HELD_TOKENS * HELD_TILES; i++) {
-                    const float2 x = (inputs[i / HELD_TILES] + start)[4 * step], *rows = w[i % HELD_TILES];
-                    float2& sums = s[i / HELD_TILES][i % HELD_TILES];
-                    sums = {fmaf(rows[0].y, x.y, fmaf(rows[0].x, x.x, sums.x)),
-                            fmaf(rows[1].y, x.y, fmaf(rows[1].x, x.x, sums.y))};
+                for (u32 first = 0; first < BYTES; first += 16 * 32) {
+                    if (const u32 at = first + 16 * lane(); at < BYTES)
+                        start_copy<16>(to.weights[warp()] + at / Line::BYTES * Line::STRIDE + at % Line::BYTES,
+                                       tile.weights + slice * BYTES + at);
                 }
-            }
-        }
+            });
+        end_copy_group();
+    }
+
+    template <class W, u32 HELD_TOKENS>
+    static INLINE void add_slice(Chains<HELD_TOKENS>& chains, const Slice& slice, u32 first_tile, u32 first_token) {
+        using Line = Lines<W>;
         UNROLL
-        for (u32 i = 0; i < HELD_TOKENS * HELD_TILES; i++) {
-            float2& sums = s[i / HELD_TILES][i % HELD_TILES];
-            sums = {sum_chains(sums.x), sum_chains(sums.y)};
-            scale_rows<W>(tiles[i % HELD_TILES], sums.x, sums.y);
+        for (u32 step = 0; step < SLICE_COLS / 8; step++) {
+            const u32 pair = 4 * step + lane() % 4;
+            float2 w[HELD_TILES][2];
+            UNROLL
+            for (u32 i = 0; i < 2 * HELD_TILES; i++) {
+                const u8* line = slice.weights[first_tile + i / 2] + pair / Line::PAIRS * Line::STRIDE;
+                w[i / 2][i % 2] = W::pair({line, int(i % 2), true}, pair % Line::PAIRS);
+            }
+            UNROLL
+            for (u32 i = 0; i < HELD_TOKENS * HELD_TILES; i++) {
+                const float2 x = slice.tokens[first_token + i / HELD_TILES][pair], *rows = w[i % HELD_TILES];
+                float2& sums = chains[i / HELD_TILES][i % HELD_TILES];
+                sums = {fmaf(rows[0].y, x.y, fmaf(rows[0].x, x.x, sums.x)),
+                        fmaf(rows[1].y, x.y, fmaf(rows[1].x, x.x, sums.y))};
+            }
         }
     }
 
-    template <class TileAt, class Before>
-    static INLINE void multiply(Shared& shared, Blocking, TileAt tile_at, const Tokens& tokens, Before before_input) {
-        const u32 first_tile = warp() % (TILES / HELD_TILES) * HELD_TILES,
-                  first_token = warp() / (TILES / HELD_TILES) * HELD_TOKENS;
-        // Tiles and tokens that are not there repeat others; their results are dropped.
-        const Tile first = tile_at(first_tile);
-        const u8* tiles[HELD_TILES];
+    // Adds a segment's chains to the sums of the lane's own tile, which is the t-th, and empties them.
+    template <class W, u32 HELD_TOKENS>
+    static INLINE void end_segment(float2 (&sums)[HELD_TOKENS], Chains<HELD_TOKENS>& chains, const u8* own_tile) {
         UNROLL
-        for (u32 i = 0; i < HELD_TILES; i++)
-            tiles[i] = tile_at(first_tile + i).weights ? tile_at(first_tile + i).weights : first.weights;
-        before_input();
-        const float2* inputs[HELD_TOKENS];
-        UNROLL
-        for (u32 i = 0; i < HELD_TOKENS; i++)
-            inputs[i] = (const float2*)(tokens.input.floats + tokens.start(min(first_token + i, tokens.count - 1))) +
-                        lane() % 4;
-        NO_UNROLL
-        for (u32 segment = 0; segment < SEGMENTS && first.weights && first_token < tokens.count; segment++) {
-            float2 s[HELD_TOKENS][HELD_TILES] = {};
-            with_type(first.type, [&](auto type) { multiply_segment<decltype(type)>(s, tiles, inputs, segment); });
+        for (u32 token = 0; token < HELD_TOKENS; token++) {
+            float2 own = {};
             UNROLL
-            for (u32 i = 0; i < HELD_TOKENS * HELD_TILES; i++) {
-                const u32 token = i / HELD_TILES, tile = i % HELD_TILES;
-                if (tile != lane() % 4) continue;
-                float2& sums = ((float2*)shared.sums[first_token + token])[8 * (first_tile + tile) + lane() / 4];
-                const float2 before = segment ? sums : float2{};
-                sums = {before.x + s[token][tile].x, before.y + s[token][tile].y};
+            for (u32 tile = 0; tile < HELD_TILES; tile++) {
+                const float2 both = {sum_chains(chains[token][tile].x), sum_chains(chains[token][tile].y)};
+                if (tile == lane() % 4) own = both;
+                chains[token][tile] = {};
             }
+            if (own_tile) scale_rows<W>(own_tile, own.x, own.y);
+            sums[token] = {sums[token].x + own.x, sums[token].y + own.y};
+        }
+    }
+
+    // Tiles and tokens that are not there are not staged; their results are dropped.
+    template <u32 HELD_TOKENS, class TileAt>
+    static INLINE void walk(Shared& shared, TileAt tile_at, const Tokens& tokens) {
+        const u32 own = uniform_warp(), first_tile = own % (TILES / HELD_TILES) * HELD_TILES,
+                  first_token = own / (TILES / HELD_TILES) * HELD_TOKENS;
+        const Tile staged = tile_at(own), first = tile_at(first_tile);
+        const u8* own_tile = tile_at(first_tile + lane() % 4).weights;
+        const float* input =
+            threadIdx.x / 4 < tokens.count ? tokens.input.floats + tokens.start(threadIdx.x / 4) : nullptr;
+        UNROLL
+        for (u32 slice = 0; slice < STAGES - 1; slice++) stage(shared.slices[slice], staged, input, slice);
+        Chains<HELD_TOKENS> chains = {};
+        float2 sums[HELD_TOKENS] = {};
+        NO_UNROLL
+        for (u32 slice = 0; slice < SLICES; slice++) {
+            await_copy_groups<STAGES - 2>();
+            __syncthreads();
+            stage(shared.slices[(slice + STAGES - 1) % STAGES], staged, input, slice + STAGES - 1);
+            if (!first.weights || first_token >= tokens.count) continue;
+            with_type(first.type, [&](auto type) {
+                using W = decltype(type);
+                add_slice<W>(chains, shared.slices[slice % STAGES], first_tile, first_token);
+                if ((slice + 1) % SEGMENT_SLICES == 0 || slice + 1 == SLICES) end_segment<W>(sums, chains, own_tile);
+            });
         }
         __syncthreads();
+        UNROLL
+        for (u32 token = 0; token < HELD_TOKENS; token++)
+            ((float2*)shared.sums[first_token + token])[8 * (first_tile + lane() % 4) + lane() / 4] = sums[token];
+        __syncthreads();
+    }
+
+    // With few tokens a warp holds half as many, so that all warps have work.
+    template <class TileAt, class Before>
+    static INLINE void multiply(Shared& shared, Blocking, TileAt tile_at, const Tokens& tokens, Before before_input) {
+        before_input();
+        if (2 * tokens.count > TOKENS)
+            walk<TOKENS / TOKEN_WARPS>(shared, tile_at, tokens);
+        else
+            walk<TOKENS / TOKEN_WARPS / 2>(shared, tile_at, tokens);
     }
 };
 #endif

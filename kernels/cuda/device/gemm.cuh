@@ -1,6 +1,6 @@
 // The form of a product for many tokens; see product.cu. The block stages the tokens in shared memory, a segment at a
-// time. A warp decodes that segment of its tile into registers once, and multiplies it by eight tokens after eight. The
-// tensor cores are mostly idle: the time goes to the three to five scalar operations for each row, token and group.
+// time. A warp decodes that segment of its tile into registers once, and multiplies it by eight tokens after eight.
+// Most of the time goes to the three to five scalar operations for each row, token and group.
 
 // Both kinds of GEMM leave each token's finished sums in their `Shared`.
 struct WholeSums {
@@ -96,32 +96,33 @@ struct DecodedSegment {
 
 struct Gemm : WholeSums {
     static constexpr u32 TOKENS = GEMM_TOKENS, TILES = GEMM_TILES, THREADS = 32 * TILES;
+    static_assert(THREADS == 4 * TOKENS);
     struct Shared {
         union {
             StagedToken staged[2][TOKENS];
             TokenSums sums[TOKENS];
         };
-        // Where each token's blocks start in the input, in bytes.
-        alignas(16) u32 starts[TOKENS];
     };
 
-    // Starts to copy a segment of the tokens, in whole eights. Groups that are not there repeat the last.
-    static INLINE void stage(Shared& shared, const Tokens& tokens, u32 segment) {
-        constexpr u32 EACH = TOKENS * SEGMENT_GROUPS / THREADS;
-        const u32 first = threadIdx.x / SEGMENT_GROUPS * EACH, part = threadIdx.x % SEGMENT_GROUPS;
-        if (segment < SEGMENTS && first / 8 * 8 < tokens.count) {
-            const auto block = [&](u32 group) {
-                return tokens.input.blocks + SEGMENT_GROUPS * segment + clamped(group, groups_in(segment));
-            };
-            const u8 *low = (const u8*)block(part / 2) + part % 2 * 16, *factors = (const u8*)&block(part)->scale;
-            const u8* high = COLS % 256 ? (const u8*)block(4 + part / 2) + part % 2 * 16 : low + 4 * sizeof(Block);
-            const auto starts = *(const Words<4 * EACH>*)&shared.starts[first];
+    // Starts to copy a segment of the tokens. Four threads take a token, whose blocks begin at byte `start`. Tokens
+    // and groups that are not there are not copied, and their results are dropped.
+    static INLINE void stage(Shared& shared, const Tokens& tokens, u32 start, u32 segment) {
+        if (segment < SEGMENTS && threadIdx.x / 4 < tokens.count) {
+            constexpr u32 BLOCK = sizeof(Block);
+            const u32 part = threadIdx.x % 4;
+            const Block* from = tokens.input.blocks + SEGMENT_GROUPS * segment;
+            StagedToken& to = shared.staged[segment % 2][threadIdx.x / 4];
             UNROLL
-            for (u32 i = 0; i < EACH; i++) {
-                StagedToken& to = shared.staged[segment % 2][first + i];
-                start_copy<16>(to.q + part, low + starts.words[i]);
-                start_copy<16>(to.q + part + 8, high + starts.words[i]);
-                start_copy<4 * BLOCK_FACTORS>(to.factors + part * BLOCK_FACTORS, factors + starts.words[i]);
+            for (u32 first = 0; first < SEGMENT_GROUPS; first += 2) {
+                if (first + part / 2 < groups_in(segment))
+                    start_copy<16>(to.q + 2 * first + part,
+                                   (const u8*)(from + first) + (start + part / 2 * BLOCK + part % 2 * 16));
+            }
+            UNROLL
+            for (u32 first = 0; first < SEGMENT_GROUPS; first += 4) {
+                if (first + part < groups_in(segment))
+                    start_copy<4 * BLOCK_FACTORS>(to.factors + (first + part) * BLOCK_FACTORS,
+                                                  (const u8*)&from[first].scale + (start + part * BLOCK));
             }
         }
         end_copy_group();
@@ -129,22 +130,27 @@ struct Gemm : WholeSums {
 
     template <class TileAt, class Before>
     static INLINE void multiply(Shared& shared, Blocking, TileAt tile_at, const Tokens& tokens, Before before_input) {
-        const Tile tile = tile_at(warp());
+        const Tile tile = tile_at(uniform_warp());
         before_input();
-        // Tokens that are not there repeat the last; their results are dropped.
-        if (threadIdx.x < TOKENS)
-            shared.starts[threadIdx.x] = tokens.start(min(threadIdx.x, tokens.count - 1)) / 32 * sizeof(Block);
-        __syncthreads();
-        stage(shared, tokens, 0);
+        const u32 start = tokens.start(min(threadIdx.x / 4, tokens.count - 1)) / 32 * sizeof(Block);
+        stage(shared, tokens, start, 0);
         float sums[TOKENS / 8][4] = {};
         NO_UNROLL
         for (u32 segment = 0; segment < SEGMENTS; segment++) {
-            await_copy_groups<0>();
-            __syncthreads();
-            stage(shared, tokens, segment + 1);
-            if (!tile.weights) continue;
+            // Warps with other types, or with no tile, come to this barrier by other paths.
+            const auto await_tokens = [&] {
+                await_copy_groups<0>();
+                __barrier_sync(0);
+                stage(shared, tokens, start, segment + 1);
+            };
+            if (!tile.weights) {
+                await_tokens();
+                continue;
+            }
             with_type(tile.type, [&](auto type) {
+                // Before the barrier, a warp's wait for its weights overlaps the others' last products.
                 const DecodedSegment<decltype(type)> decoded(tile.weights, segment);
+                await_tokens();
                 u32 n = 0;
                 UNROLL
                 do decoded.add_times(sums[n], shared.staged[segment % 2] + 8 * n);

@@ -70,8 +70,8 @@ struct Factors {
 // Integer sums in the layout of mma.cuh, and their exact floats.
 template <class W>
 struct Dots {
-    // Without halves a sum is below 2^22, so adding it to the bits of ROUNDER converts it.
-    static constexpr int START = W::HALVES ? 0 : 0x4b400000;
+    // Before sm_86 a conversion is slow. Without halves a sum is below 2^22, so adding it to ROUNDER's bits makes one.
+    static constexpr int START = W::HALVES || __CUDA_ARCH__ >= 860 ? 0 : 0x4b400000;
     int low[4] = {START, START, START, START}, high[4] = {};
 
     INLINE void add(uint2 even_row, uint2 odd_row, uint2 column) {
@@ -90,7 +90,7 @@ struct Dots {
         else if constexpr (W::HALVES)
             return float(group.halves[0] * low[i] + group.halves[1] * high[i]);
         else
-            return __int_as_float(low[i]) - ROUNDER;
+            return START ? __int_as_float(low[i]) - ROUNDER : float(low[i]);
     }
 
     // Adds a group's term, from cell i, to a segment's sum. `minimums_dot` is for a type with HALF_MINIMUMS.
@@ -141,6 +141,23 @@ struct Held<W, false> {
             UNROLL
             for (int c = 0; c < 2; c++) mine[c][row] = decode<W>(tile, segment, lane() % 4 * 2 + c, row);
         }
+    }
+
+    // The compiler would decode each value where it is first used. This gives them all a use here, which has no effect.
+    INLINE void decode_now() {
+        u32 checksum = 0;
+        const auto use = [&](u32& word) {
+            asm volatile("" : "+r"(word));
+            checksum += word;
+        };
+        UNROLL
+        for (int i = 0; i < 2 * SEGMENT_GROUPS; i++) use(w[i / 2][i % 2].x), use(w[i / 2][i % 2].y);
+        UNROLL
+        for (int i = 0; i < 4; i++) {
+            Group& group = mine[i / 2][i % 2];
+            checksum += __float_as_uint(group.scale) + (W::MINIMUM ? __float_as_uint(group.minimum) : 0);
+        }
+        if (checksum == 1) __nanosleep(0);
     }
 
     INLINE float2 times(const Input& input, int groups) const {

@@ -6,10 +6,12 @@ struct Row {
     const u8* block;
     // 0 or 1, known when compiling.
     int odd;
+    // The block is a copy in shared memory. Also known when compiling.
+    bool is_staged = false;
 
     template <class T>
     INLINE T both(int words) const {
-        __builtin_assume(__isGlobal(block));
+        if (!is_staged) __builtin_assume(__isGlobal(block));
         return ((const T*)(block + 64 * words))[lane() / 4];
     }
 
@@ -45,7 +47,7 @@ struct Quantized {
 
 // An f16's value times one of a word's bytes. It is exact, and needs no conversion.
 INLINE float times_byte(float factor, u32 word, int index) {
-    return fmaf(factor, __uint_as_float(__byte_perm(word, 0x4b000000u, 0x7440 + index)), factor * -8388608.0f);
+    return fmaf(factor, __uint_as_float(__byte_perm(0x4b000000u, word, 0x3004 + index)), factor * -8388608.0f);
 }
 
 // Takes `offset` from each of four bytes below 128, giving int8.

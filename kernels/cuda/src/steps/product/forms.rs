@@ -3,8 +3,8 @@
 use terrace_format::{Activation, ExpertLayout, SEGMENT_VALUES, Shape, TILE_ROWS, TensorType};
 
 use super::{
-    Blocking, FLOAT_GEMM_TOKENS, FLOAT_GEMM_WARPS, GEMM_TILES, GEMM_TOKENS, RUN_GEMM_BLOCKS, RUN_GEMM_WARPS,
-    SMALL_TOKENS, declarations,
+    Blocking, FLOAT_GEMM_TOKENS, GEMM_TILES, GEMM_TOKENS, RUN_GEMM_BLOCKS, RUN_GEMM_WARPS, SMALL_TOKENS,
+    declarations,
 };
 use crate::args::SMALL_WINDOW_TOKENS;
 use crate::unit::{Source, device_files};
@@ -192,14 +192,16 @@ impl Product {
             ("ACTIVATION", activation as usize),
             ("QUANTIZED", quantized.into()),
             ("FLOATS", floats.into()),
+            // `gate_up` awaits the kernel before it even knows its weights.
+            ("AWAITS_INPUT", (halves == 1).into()),
             ("SMALL_TILES", tiles),
             ("GEMV_WARPS", warps[0]),
             ("GEMV_BLOCKS", blocks(0)),
             ("SMALL_WARPS", warps[1]),
             ("SMALL_BLOCKS", blocks(1)),
             ("RUN_GEMM_TILES", run_gemm_tiles),
-            // Q2_K's decoded minimums take twice the registers, and a float GEMM's blocks are half the size.
-            ("GEMM_BLOCKS", if types.contains(&TensorType::Q2K) { 1 } else { 2 + usize::from(floats) }),
+            // Q2_K's decoded minimums take twice the registers.
+            ("GEMM_BLOCKS", if types.contains(&TensorType::Q2K) { 1 } else { 2 }),
         ];
         let kernels = &function.kernels[..2 + usize::from(floats) + 2 * usize::from(quantized)];
         let unit = Unit { types, ..Unit::new(&function.source, kernels, constants) };
@@ -245,8 +247,7 @@ impl Product {
                     None => (1, [self.tiles, 1], self.warps[1]),
                 }
             }
-            Form::Gemm => (2, [GEMM_TILES, 1], GEMM_TILES),
-            Form::FloatGemm => (2, [GEMM_TILES, 1], FLOAT_GEMM_WARPS),
+            Form::Gemm | Form::FloatGemm => (2, [GEMM_TILES, 1], GEMM_TILES),
         };
         let (grid, blocking) = (
             [row_blocks(runs * run_tiles), height, self.heads],

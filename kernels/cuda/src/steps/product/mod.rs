@@ -22,8 +22,7 @@ shared! {
         RUN_GEMM_BLOCKS = 3;
         GEMM_TOKENS = 64;
         GEMM_TILES = 8;
-        FLOAT_GEMM_TOKENS = 16;
-        FLOAT_GEMM_WARPS = 4;
+        FLOAT_GEMM_TOKENS = 32;
         MOST_MATRICES = MOST_FUSED_PROJECTIONS;
         GEGLU = Activation::Geglu as usize;
         CLAMPED_SWIGLU = Activation::ClampedSwiglu as usize;
