@@ -33,6 +33,8 @@ shared! {
         k_norm: NormWeights,
         v_norm: NormWeights,
         rope: RopeArgs,
+        /// The query heads that a warp of `store_heads` takes.
+        warp_heads: u32,
         /// Includes log2(e).
         scale: f32,
         /// A logit for each head, if the unit has SINKS.
@@ -47,6 +49,10 @@ shared! {
         output: Activations,
     }
 }
+
+/// A warp of `store_heads` takes up to so many query heads, if each multiprocessor still gets this many warps.
+const MOST_WARP_HEADS: usize = 8;
+const RESIDENT_WARPS: usize = 48;
 
 /// With fewer tokens than this, sparse attention reads its blocks from RAM in place, and needs no room for copies.
 const SPARSE_FETCH_TOKENS: usize = 256;
@@ -188,6 +194,7 @@ impl Lowering<'_> {
             Values::Latent { q_rope, k_rope } => (None, None, Some(q_rope), Some(k_rope)),
         };
         let query_bytes = step.shape.key_size() * if self.kv == KvType::F32 { 4 } else { 2 };
+        let warp_heads = (tokens * heads / (RESIDENT_WARPS * self.multiprocessors)).clamp(1, MOST_WARP_HEADS);
         let args = AttentionArgs {
             tokens: self.lists.tokens,
             tiles: if step.mask.is_some() { Ptr::NULL } else { self.lists.tiles(tiling) },
@@ -202,6 +209,7 @@ impl Lowering<'_> {
             k_norm: self.norm(step.k_norm),
             v_norm: self.norm(v_norm),
             rope: self.rope(step.rope),
+            warp_heads: warp_heads as u32,
             scale: step.scale * std::f32::consts::LOG2_E,
             sinks: self.vector(step.sinks),
             chosen: step.mask.map_or(Ptr::NULL, |mask| self.value(mask.value)),
@@ -210,7 +218,8 @@ impl Lowering<'_> {
             parts: parts as u32,
             output: self.activations(step.out),
         };
-        self.launch([unit.launch("store_heads", [(heads + 2 * kv_heads).div_ceil(4), tokens, 1], 128, args)]);
+        let warps = heads.div_ceil(warp_heads) + 2 * kv_heads;
+        self.launch([unit.launch("store_heads", [warps.div_ceil(4), tokens, 1], 128, args)]);
         let seen = step.sliding_window.map_or(parts, |window| parts.min(window.div_ceil(PAGE_TOKENS) + 1));
         let fetches = !self.shape.is_small()
             && step.sliding_window.is_none()
