@@ -74,14 +74,20 @@ impl Issuer {
             }
             // SAFETY: by the caller's promise.
             Command::ShareMisses { bank, report } => unsafe { self.share_misses(bank, report, staged()?)? },
-            Command::StagedExperts(launches) => {
+            Command::StagedExperts { mut hits, loads } => {
                 let staged = staged()?;
                 loop {
                     // SAFETY: by the caller's promise.
                     staged.fetch_routed(|fetch| unsafe { self.start(fetch) })?;
+                    if staged.is_fetched() {
+                        for command in hits.drain(..) {
+                            // SAFETY: by the caller's promise.
+                            unsafe { self.issue(command, window, first_exchange, None)? };
+                        }
+                    }
                     let Some(load) = staged.next_load() else { break };
                     self.stream.wait(&self.buffers[load.buffer].filled)?;
-                    for launch in launches(load.number as usize, &load.tokens) {
+                    for launch in loads(load.number as usize, &load.tokens) {
                         // SAFETY: as for any launch.
                         unsafe { self.stream.launch(&self.kernels, launch)? };
                     }

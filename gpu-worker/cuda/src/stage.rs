@@ -14,6 +14,7 @@ use terrace_device::{
 };
 use terrace_ids::WorkerId;
 use terrace_program::passes::banks_of;
+use terrace_program::steps::InputSource;
 use terrace_program::{PassKind, StageProgram};
 
 use crate::issue::Issuer;
@@ -24,6 +25,9 @@ const PULL_PROBE_BYTES: usize = 16 << 20;
 const PULL_PROBE_TIME: Duration = Duration::from_millis(100);
 /// The first round may take all that time, while the driver loads the kernel.
 const PULL_PROBE_ROUNDS: u32 = 3;
+
+/// About the time from a small window's picks until the products read their weights, in which those come to L2.
+const WARMING_TIME: Duration = Duration::from_micros(4);
 
 /// Where the stream waits for helpers, each depth of proposals needs graphs of its own. They are made for up to this many
 /// sequences.
@@ -60,6 +64,10 @@ pub struct CudaStage {
     /// For the runner's own scratch memory, and for each size of borrowed one so far, by their tokens.
     sized: HashMap<usize, LoweredStage>,
     own_scratch: Ptr<u8>,
+    /// By `InputSource`.
+    input_widths: [usize; 3],
+    /// As in `WindowDescriptor`.
+    warm_bytes: usize,
     at: Addresses,
     issuer: Issuer,
     graphs: HashMap<GraphKey, Graph>,
@@ -95,6 +103,8 @@ impl CudaStage {
             multiprocessors: card.multiprocessors,
             sized: HashMap::from([(sizes.own_tokens(), own)]),
             own_scratch: at.card.scratch,
+            input_widths: InputSource::ALL.map(|source| program.input_width(source)),
+            warm_bytes: (card.read_rate()? * WARMING_TIME.as_secs_f64()) as usize,
             lowered,
             issuer: Issuer::new(card, kernels, setup, &at)?,
             at,
@@ -161,6 +171,8 @@ impl CudaStage {
             prefetching,
             staged_bytes: pass.staging.area.expert_bytes as u32,
             wait_for_copies: pass.wait_for_copies.into(),
+            times_exchanges: pass.times_exchanges.into(),
+            warm_bytes: self.warm_bytes as u32,
             first_exchange: pass.first_exchange as u32,
             mailboxes,
             logits: Ptr::at(board.logits_target(pass.window).addr() as u64),
@@ -169,9 +181,6 @@ impl CudaStage {
         };
         // SAFETY: `pinned_staging` sized each part for the largest pass, and the caller promises the rest.
         unsafe {
-            for (to, rows) in pinned.inputs.into_iter().zip(pass.inputs) {
-                (to.0 as *mut f32).copy_from_nonoverlapping(rows.as_ptr(), rows.len());
-            }
             pinned.changed.write_all(pass.table.iter().map(|&(expert, _)| expert));
             pinned.changes.write_all(pass.table.iter().map(|&(_, entry)| entry));
             self.lowered.write_batch(pinned, pass.kind, shape, pass.batch, descriptor);
@@ -266,6 +275,14 @@ impl StageRunner for CudaStage {
             }
         }
         self.issuer.stream.synchronize()
+    }
+
+    fn input(&mut self, source: InputSource, values: usize) -> &mut [f32] {
+        assert!(values <= self.setup.sizes.limits().tokens * self.input_widths[source as usize]);
+        // SAFETY: `pinned_staging` made it that long, and the card reads it only within `run`, which needs `&mut self`.
+        unsafe {
+            std::slice::from_raw_parts_mut(self.at.pinned.inputs[source as usize].0 as *mut f32, values)
+        }
     }
 
     unsafe fn run(

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use terrace_board::Order;
+use terrace_program::steps::InputSource;
 use terrace_program::tower::Tower;
 use terrace_program::{Bank, StageProgram};
 
@@ -76,6 +77,10 @@ pub trait StageRunner: Send {
     /// Takes the places of the pages and states, once, before the first pass. A card then captures its graphs.
     fn prepare(&mut self, caches: &PageTables) -> Result<()>;
 
+    /// Room for the next pass's rows from a source, one for each of its tokens, with any contents. A card reads them in
+    /// place. Panics if no window has that many values.
+    fn input(&mut self, source: InputSource, values: usize) -> &mut [f32];
+
     /// `staged` is set above `Geometry::small_tokens`.
     ///
     /// Returns when the device is through with the pass, aborted or not. It calls `meanwhile` once: as soon as the
@@ -84,7 +89,7 @@ pub trait StageRunner: Send {
     /// # Safety
     /// - The weights, the caches and the pass's buffers are this device's, the weights are uploaded, and the board is
     ///   registered.
-    /// - The batch fits the setup's sizes, and each input has its rows. The table's places lie in the pass's buffers.
+    /// - The batch fits the setup's sizes, and `input` was given its rows. The table's places lie in the pass's buffers.
     /// - Until the call returns, nobody writes those places, or the pages and states that the batch names. Nobody else
     ///   reads the pages and states that it writes, or uses its scratch memory and staging buffers.
     /// - The caller is the stage of the window's mailboxes, and has armed them. Nobody reads the window's logits or

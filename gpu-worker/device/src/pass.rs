@@ -31,8 +31,6 @@ pub struct Pass<'a> {
     /// The number of exchanges with the helpers in the window's earlier passes.
     pub first_exchange: usize,
     pub batch: &'a Batch<'a>,
-    /// By `InputSource`: a row for each token, if the pass takes any.
-    pub inputs: [&'a [f32]; 3],
     /// Changes to the runner's copy of the residency table, whose entries start as zeros. Each expert comes once.
     pub table: &'a [(u32, TableEntry)],
     pub experts: ExpertMemory,
@@ -44,6 +42,8 @@ pub struct Pass<'a> {
     pub prefetching: Prefetching,
     /// A picked expert whose copy is under way is waited for, instead of being a miss.
     pub wait_for_copies: bool,
+    /// Whether `Counters::exchanges_ns` is wanted. Reading a card's clock delays each exchange.
+    pub times_exchanges: bool,
 }
 
 pub struct Outcome<'a> {
@@ -80,7 +80,8 @@ pub struct Counters {
     /// slots, and its time until it began to wait.
     pub timed_hits: u32,
     pub timed_hits_ns: u64,
-    /// On a card's own clock, and zero for `host`: the pass's time, and its part from each dispatch until all rows are there.
+    /// On a card's own clock, and zero for `host`: the pass's time, and with `Pass::times_exchanges` its part from each
+    /// dispatch until all rows are there.
     pub card_ns: u64,
     pub exchanges_ns: u64,
 }

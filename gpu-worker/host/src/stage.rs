@@ -9,6 +9,7 @@ use terrace_board::Memory;
 use terrace_device::{Buffer, Dispatch, Outcome, PageTables, Pass, Setup, Sizes, StageRunner, StagedExperts};
 use terrace_ids::TableEntry;
 use terrace_program::passes::{Group, ScratchPlan, leading_projections};
+use terrace_program::steps::InputSource;
 use terrace_program::steps::{HandOver, Logits, Project};
 use terrace_program::{PassKind, StageProgram, Step};
 use terrace_sampler::NO_TOKEN;
@@ -69,6 +70,8 @@ pub struct HostStage {
     passes: HashMap<usize, Vec<PlannedPass>>,
     memory: terrace_simd::StageMemory,
     scratch: Memory,
+    /// By `InputSource`.
+    inputs: [Vec<f32>; 3],
     kernels: Kernels,
     routing: Routing,
     best: Best,
@@ -110,6 +113,7 @@ impl HostStage {
             scratch: Memory::private(values_bytes(&passes))
                 .context("cannot map the host device's scratch memory")?,
             passes: HashMap::from([(own_tokens, passes)]),
+            inputs: Default::default(),
             kernels,
             routing: Routing {
                 table: vec![TableEntry::default(); experts],
@@ -128,6 +132,12 @@ impl StageRunner for HostStage {
         Ok(())
     }
 
+    fn input(&mut self, source: InputSource, values: usize) -> &mut [f32] {
+        let rows = &mut self.inputs[source as usize];
+        rows.resize(values, 0.0);
+        rows
+    }
+
     unsafe fn run(
         &mut self,
         pass: &Pass<'_>,
@@ -135,7 +145,7 @@ impl StageRunner for HostStage {
         meanwhile: &mut dyn FnMut(),
     ) -> Result<Outcome<'_>> {
         meanwhile();
-        let Self { setup, program, passes, memory, scratch, kernels, routing, best } = self;
+        let Self { setup, program, passes, memory, scratch, inputs, kernels, routing, best } = self;
         let tokens = pass.scratch.map_or(setup.sizes.own_tokens(), |borrowed| borrowed.tokens);
         let passes = passes.entry(tokens).or_insert_with(|| plan_passes(program, &setup.sizes, tokens));
         let scratch = match pass.scratch {
@@ -158,7 +168,7 @@ impl StageRunner for HostStage {
             let operands =
                 &unsafe { Operands::new(&program.tables, memory, pass.batch, &planned.plan, scratch) };
             match &op.step {
-                Step::Input(step) => kernels.copy_in(pass.inputs[step.source as usize], step.out, operands),
+                Step::Input(step) => kernels.copy_in(&inputs[step.source as usize], step.out, operands),
                 Step::Norm(step) => kernels.norm(step, operands),
                 Step::Project(_) => kernels.project(&op.projections, operands),
                 Step::Quantize(step) => kernels.quantize(step, operands),

@@ -32,7 +32,6 @@ struct Chain<'a> {
 impl Stage {
     pub(super) fn draft_passes(&mut self, work: &mut Work<'_>) -> Result<()> {
         let began_ns = now_ns();
-        self.inputs.iter_mut().for_each(Vec::clear);
         // A picture's token is the next of the one before it, unless it is its sequence's first in this window.
         let offsets =
             Vec::from_iter(work.input.batch.sequences.iter().flat_map(|sequence| 0..sequence.tokens));
@@ -78,10 +77,10 @@ impl Stage {
         self.embed_next(&Vec::from_iter(chains.iter().map(|chain| chain.next_token)), &[])?;
         // SAFETY: the pass that handed these over has ended, and only this thread starts another.
         let handed_over = unsafe { &*self.setup.board.residual(self.setup.stage(), work.window.id) };
-        let hidden = &mut self.inputs[InputSource::Residual as usize];
-        hidden.clear();
-        for chain in chains {
-            hidden.extend(&handed_over[chain.row * geometry.residual_width..][..geometry.residual_width]);
+        let width = geometry.residual_width;
+        let hidden = self.runner.input(InputSource::Residual, chains.len() * width);
+        for (row, chain) in hidden.chunks_exact_mut(width).zip(chains) {
+            row.copy_from_slice(&handed_over[chain.row * width..][..width]);
         }
         let sequence = |chain: &Chain<'a>| Sequence {
             position: chain.position,
@@ -98,13 +97,8 @@ impl Stage {
     }
 
     fn embed_next(&mut self, tokens: &[u32], given: &[(usize, &[u8])]) -> Result<()> {
-        embed(
-            &self.model,
-            tokens,
-            given,
-            self.model.spec().hidden,
-            &mut self.inputs[InputSource::NextEmbedding as usize],
-        )
+        let rows = self.runner.input(InputSource::NextEmbedding, tokens.len() * self.model.spec().hidden);
+        embed(&self.model, tokens, given, rows)
     }
 }
 

@@ -45,14 +45,13 @@ impl<'a> Input<'a> {
         Ok(Self { sequences: &window.sequences, batch, tokens })
     }
 
-    /// Adds `width` values for each token to `rows`.
-    pub fn ngram_rows(&self, model: &Model, width: usize, rows: &mut Vec<f32>) -> Result<()> {
-        for ScheduledSequence { history, tokens, .. } in self.sequences {
-            let start = rows.len();
-            rows.resize(start + tokens.len() * width, 0.0);
-            model.ngram_rows(history, tokens, &mut rows[start..])?;
-        }
-        Ok(())
+    /// Fills `rows` with `width` values for each token.
+    pub fn ngram_rows(&self, model: &Model, width: usize, mut rows: &mut [f32]) -> Result<()> {
+        self.sequences.iter().try_for_each(|ScheduledSequence { history, tokens, .. }| {
+            let own =
+                rows.split_off_mut(..tokens.len() * width).context("too little room for n-gram rows")?;
+            Ok(model.ngram_rows(history, tokens, own)?)
+        })
     }
 
     /// The token after each of the window's: for an output row, the one `chosen`. A wrong one only spoils drafts.
@@ -137,19 +136,12 @@ fn checked<'a>(sequence: &'a ScheduledSequence, sizes: &Sizes, earlier_pages: us
     })
 }
 
-/// Makes `rows` each token's embedding, repeated to fill `width` values. `given` has those that pictures give, in
+/// Fills `rows` with each token's embedding, repeated to fill its share. `given` has those that pictures give, in
 /// order, each with its token's index.
-pub fn embed(
-    model: &Model,
-    tokens: &[u32],
-    given: &[(usize, &[u8])],
-    width: usize,
-    rows: &mut Vec<f32>,
-) -> Result<()> {
+pub fn embed(model: &Model, tokens: &[u32], given: &[(usize, &[u8])], rows: &mut [f32]) -> Result<()> {
     /// About a millisecond's work, which is worth starting a thread for while the card waits.
     const PART_TOKENS: usize = 128;
-    let hidden = model.spec().hidden;
-    rows.resize(tokens.len() * width, 0.0);
+    let (hidden, width) = (model.spec().hidden, rows.len() / tokens.len());
     let embed_part = |(part, rows): (usize, &mut [f32])| {
         for (index, row) in (part * PART_TOKENS..).zip(rows.chunks_exact_mut(width)) {
             match given.binary_search_by_key(&index, |&(at, _)| at) {

@@ -33,40 +33,41 @@ pub struct Work<'a> {
 
 impl Stage {
     pub(super) fn main_pass(&mut self, work: &mut Work<'_>) -> Result<()> {
-        self.inputs.iter_mut().for_each(Vec::clear);
-        if self.setup.stage() == 0 {
-            let (rows, width) =
-                (&mut self.inputs[InputSource::Residual as usize], self.setup.sizes.geometry.residual_width);
+        let (tokens, board) = (&work.input.tokens, &self.setup.board);
+        let rows = self.runner.input(InputSource::Residual, tokens.len() * board.geometry().residual_width);
+        if let Some(previous) = self.setup.stage().checked_sub(1) {
+            // SAFETY: the stage before has finished the window, and is sent no other of this parity until we have.
+            let handed_over = unsafe { &*board.residual(previous, work.window.id) };
+            rows.copy_from_slice(&handed_over[..rows.len()]);
+        } else {
             let given = pictures::embeddings(&work.window.sequences, self.model.spec().hidden)?;
-            embed(&self.model, &work.input.tokens, &given, width, rows)?;
+            embed(&self.model, tokens, &given, rows)?;
         }
         if self.ngram_width > 0 {
-            work.input.ngram_rows(
-                &self.model,
-                self.ngram_width,
-                &mut self.inputs[InputSource::NgramRows as usize],
-            )?;
+            let rows = self.runner.input(InputSource::NgramRows, tokens.len() * self.ngram_width);
+            work.input.ngram_rows(&self.model, self.ngram_width, rows)?;
         }
-        let area = self.memory_for(work.window, work.input.tokens.len())?.0;
-        let forecasts = self.table.off_card().1 > 0
-            && (work.cpu_is_awake || self.prefetching(work, area)?.most > 0)
-            && self.setup.may_forecast(work.input.tokens.len())
-            && self.program.steps(PassKind::Forecasting).is_some();
-        self.pass(if forecasts { PassKind::Forecasting } else { PassKind::Main }, work)
+        self.pass(PassKind::Main, work)
     }
 
-    fn prefetching(&self, work: &Work<'_>, area: StagingArea) -> Result<Prefetching> {
-        let store = self.store()?;
+    /// What a main pass prefetches, if it is to forecast its misses.
+    fn forecast(&self, work: &Work<'_>, area: StagingArea) -> Result<Option<Prefetching>> {
+        let (store, tokens) = (self.store()?, work.input.tokens.len());
         // A large window's loads have the staging buffers.
         let may_prefetch = self.signals_in_stream
-            && work.input.tokens.len() <= self.setup.sizes.geometry.small_tokens
+            && tokens <= self.setup.sizes.geometry.small_tokens
             && work.window.pull_share != Some(0.0)
             && store.registered().bytes() == store.bytes();
         let most = if may_prefetch { area.most_prefetches() } else { 0 };
-        Ok(self.rates.prefetching(most, work.cpu_is_awake, !self.setup.shares_hardware))
+        let prefetching = self.rates.prefetching(most, work.cpu_is_awake, !self.setup.shares_hardware);
+        let forecasts = self.table.off_card().1 > 0
+            && (work.cpu_is_awake || prefetching.most > 0)
+            && self.setup.may_forecast(tokens)
+            && self.program.steps(PassKind::Forecasting).is_some();
+        Ok(forecasts.then_some(prefetching))
     }
 
-    /// Runs `work`'s batch, on the rows in `self.inputs`.
+    /// Runs `work`'s batch, on the rows that the runner was given.
     pub(super) fn pass(&mut self, kind: PassKind, work: &mut Work<'_>) -> Result<()> {
         let (board, stage, window) = (&*self.setup.board, self.setup.stage(), work.window);
         let store = self.store.as_deref().context("the stage has no store")?;
@@ -87,11 +88,9 @@ impl Stage {
             ExpertMemory { slots: self.pool, store: store.registered() },
         );
         let costs = window.pull_share.map_or(self.rates.small_costs(), Costs::of_share);
-        let prefetching = if kind == PassKind::Forecasting {
-            self.prefetching(work, area)?
-        } else {
-            Prefetching::default()
-        };
+        let forecast = if kind == PassKind::Main { self.forecast(work, area)? } else { None };
+        // The rates decide only what becomes of misses.
+        let has_misses = self.table.off_card() != (0, 0);
         let (changes, busy_ns_before) = (self.table.take_changes(), busy_ns());
         let place = |expert| Place::from_word(self.table.entry(expert).now);
         let cpu = CpuHelp {
@@ -105,26 +104,19 @@ impl Stage {
             StagedExperts::new(staging, cpu, &mut self.rates, &place, tokens * geometry.experts_used)
         });
 
-        let mut inputs = self.inputs.each_ref().map(Vec::as_slice);
-        if let Some(previous) = stage.checked_sub(1).filter(|_| kind.is_main()) {
-            // SAFETY: the stage before has finished the window, and is sent no other of this parity until we have.
-            let rows = unsafe { &*board.residual(previous, window.id) };
-            inputs[InputSource::Residual as usize] =
-                &rows[..work.input.tokens.len() * board.geometry().residual_width];
-        }
         let pass = Pass {
             window: window.id,
-            kind,
+            kind: forecast.map_or(kind, |_| PassKind::Forecasting),
             first_exchange: work.exchanges,
             batch: &work.input.batch,
-            inputs,
             table: &changes,
             experts,
             scratch,
             staging,
             costs,
-            prefetching,
+            prefetching: forecast.unwrap_or_default(),
             wait_for_copies: window.wait_for_copies,
+            times_exchanges: has_misses,
         };
         // SAFETY: `Input::new` checked the batch, `Table::apply` the places, and `Stage::run` armed the mailboxes. The
         // coordinator's fences keep copies and parking off the places, pages, states and workspace of a window in flight.
@@ -136,7 +128,7 @@ impl Stage {
         add_counters(report, &outcome.counters);
         match staged.map(|staged| staged.file_reads) {
             Some(file_reads) => report.file_reads += file_reads,
-            None if !kind.is_main() || is_aborted() => {}
+            None if !kind.is_main() || !has_misses || is_aborted() => {}
             None => {
                 let cpu_busy_ns = work.cpu_is_awake.then(|| busy_ns() - busy_ns_before);
                 self.rates.observe_small(&outcome.counters, banks.len(), cpu_busy_ns);

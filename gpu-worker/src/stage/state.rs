@@ -36,8 +36,6 @@ pub struct Stage {
     pub signals_in_stream: bool,
     /// The masks that have arrived, for windows that are yet to be sampled.
     pub masks: Arc<Mutex<Vec<SequenceMasks>>>,
-    /// By `InputSource`: the rows that the host has looked up for the running pass.
-    pub(super) inputs: [Vec<f32>; 3],
     /// The values in a token's n-gram rows; 0 unless the stage has the layer that takes them.
     pub(super) ngram_width: usize,
 }
@@ -75,7 +73,6 @@ impl Stage {
             encoder: None,
             signals_in_stream: false,
             masks: Arc::default(),
-            inputs: Default::default(),
         })
     }
 

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 
 use terrace_board::FORECAST_EXPERTS;
-use terrace_device::Prefetching;
+use terrace_device::{Prefetching, StageWork};
 use terrace_ids::Helper;
 use terrace_program::steps::{Experts, InputSource};
 use terrace_program::{PassKind, Step};
@@ -137,6 +137,35 @@ fn a_forecasts_highest_misses_are_prefetched_and_never_reach_the_cpu(target: Tar
     }
 }
 
+fn prefetches_are_as_many_as_pay(target: Target) {
+    let [case, _] = cases::two_banks();
+    let (steps, mut reference) =
+        (routed_steps(&case), Reference::new(&case.weights, &case.prompts[0], case.kv));
+    reference.run(case.steps());
+    let (mut harness, mut counts) = (Harness::new(&case, target), BTreeSet::new());
+    for [hit, mixer, cpu] in [[0.0, -0.5, 0.25], [0.25, -1.5, 0.0], [0.0, -4.0, 0.75], [0.125, -3.0, 0.5]] {
+        let rule = Prefetching { most: 2, hit, mixer, cpu, patience_ns: 1_000_000_000 };
+        harness.prefetching = rule;
+        for first in 0..case.tokens() - 2 {
+            let tokens = first..first + 1 + first % 3;
+            harness.next_window();
+            let used = harness.run_tokens(PassKind::Forecasting, tokens.clone()).counters.prefetched_experts;
+            let [now, next] = [0, 1].map(|bank| picks_of(&reference, &steps[bank], tokens.clone()));
+            let orders = std::mem::take(&mut *harness.orders.lock().unwrap());
+            let on_cpu = orders.iter().find(|(bank, _)| *bank == 0).map_or(0, |(_, experts)| experts.len());
+            let stage = StageWork {
+                experts: BTreeSet::from_iter(&now).len() - on_cpu,
+                landed: 0,
+                copies: misses_among(&now).len() - on_cpu,
+            };
+            let misses = misses_among(&next).len();
+            assert_eq!(used as usize, rule.count(misses, stage, on_cpu), "{rule:?} for {tokens:?}");
+            counts.extend((misses >= rule.most).then_some(used));
+        }
+    }
+    assert_eq!(counts, [0, 1, 2].into(), "the rule must decide, and not the number of misses");
+}
+
 fn in_a_large_window_the_cpu_gets_the_misses_with_the_fewest_tokens(target: Target) {
     let [case, _] = cases::two_banks();
     let (steps, mut reference) =
@@ -198,6 +227,7 @@ fn check_picks_of_wild_logits(mut case: Case, target: Target) {
 crate::on_each_device!(
     the_busiest_misses_are_pulled_and_the_next_banks_are_announced,
     a_forecasts_highest_misses_are_prefetched_and_never_reach_the_cpu,
+    prefetches_are_as_many_as_pay,
     in_a_large_window_the_cpu_gets_the_misses_with_the_fewest_tokens,
     a_second_pass_through_the_same_banks_waits_for_its_own_rows,
     picks_are_distinct_and_in_range_whatever_the_logits

@@ -260,13 +260,14 @@ impl<'a> Harness<'a> {
             rotary: tokens.iter().map(|token| case.prompts[token.prompt].rotary[token.position]).collect(),
             outputs: outputs.map(|(token, _)| OutputRow { token, logits: true }).collect(),
         };
-        let inputs = InputSource::ALL.map(|source| {
+        for source in InputSource::ALL {
             let width = program.input_width(source);
             let row = |token: &Token| {
                 &case.prompts[token.prompt].inputs[source as usize][token.position * width..][..width]
             };
-            Vec::from_iter(tokens.iter().flat_map(row).copied())
-        });
+            let rows = Vec::from_iter(tokens.iter().flat_map(row).copied());
+            self.runner.input(source, rows.len()).copy_from_slice(&rows);
+        }
 
         let (banks, source) =
             (&program.tables.banks[banks_of(program.steps(kind).unwrap())], FromStore(self.experts.store));
@@ -282,7 +283,6 @@ impl<'a> Harness<'a> {
             kind,
             first_exchange: self.exchanges,
             batch: &batch,
-            inputs: inputs.each_ref().map(Vec::as_slice),
             table: &entries,
             experts: self.experts,
             scratch: (tokens.len() > OWN_TOKENS).then_some(self.scratch),
@@ -290,6 +290,7 @@ impl<'a> Harness<'a> {
             costs: COSTS,
             prefetching: self.prefetching,
             wait_for_copies: false,
+            times_exchanges: true,
         };
         let (board, exchanges) = (Arc::clone(&setup.board), banks.len());
         let mailbox = board.mailbox(0, self.window, Helper::Cpu);

@@ -2,12 +2,6 @@
 // it, in which thread e speaks for expert e. The policy is that of `terrace_device::Dispatch`, and the same cases
 // test both.
 
-enum Tier : u32 { IN_FILE, IN_RAM, IN_SLOT, ON_PEER };
-
-// The two fields of a `Place::word`.
-INLINE Tier tier_of(u32 place) { return Tier(place >> 30); }
-INLINE u64 offset_of(u32 place) { return u64(place & 0x3fffffffu) * PLACE_ALIGN_BYTES; }
-
 INLINE bool is_aborted(const WindowDescriptor& window) {
     return *(volatile u64*)window.mailboxes[CPU].abort >= window.id;
 }
@@ -50,7 +44,7 @@ struct Copy {
 
 // A bit for each expert.
 struct ExpertSet {
-    u32 words[DISPATCH_THREADS / 32];
+    u32 words[MOST_DISPATCH_THREADS / 32];
 
     // Every thread says whether its expert is a member.
     INLINE void vote(bool is_member) {
@@ -134,7 +128,7 @@ struct Dispatcher {
 
     // Marks the next router's picks. The warps that do it are those which `count_picks` leaves idle.
     INLINE void rank_forecast() {
-        static_assert(2 * FORECAST_TOKENS <= DISPATCH_THREADS / 32);
+        static_assert(2 * FORECAST_TOKENS <= FEWEST_DISPATCH_THREADS / 32);
         const u32 token = warp() - a.route.tokens;
         if (!a.forecast_logits || token >= a.route.tokens) return;
         const u32 likely = Router{a.forecast_logits + token * EXPERTS, a.forecast_bias}.top_experts();
@@ -295,7 +289,7 @@ struct Dispatcher {
         if (aborted) a.counters->aborted = 1;
         if (window.wait_for_copies) a.counters->copy_wait_ns += atomicExch(&a.counters->bank_copy_wait_ns, 0);
         if (a.progress) *(volatile u64*)a.progress = bell();
-        atomicAdd(&a.counters->exchanges_ns, -clock_ns());
+        if (window.times_exchanges) atomicAdd(&a.counters->exchanges_ns, -clock_ns());
         if (!lists.jobs[CPU]) return;
         // `update_residual` times the hits, from here until it starts to wait.
         a.counters->hits_to_time = lists.pulls || lists.items[1] ? 0 : lists.hits.count().x;
@@ -379,7 +373,7 @@ struct Dispatcher {
 INLINE u32 tag_of(const WindowDescriptor& window, u32 bank) { return u32(window.stamp) << TAG_BANK_BITS | bank; }
 
 // Tells the host how many tokens each expert got in a large window. Grid: as for `dispatch`.
-KERNEL __launch_bounds__(DISPATCH_THREADS) report_routing(const DispatchArgs a) {
+KERNEL __launch_bounds__(MOST_DISPATCH_THREADS) report_routing(const DispatchArgs a) {
     __shared__ Lists lists;
     if (threadIdx.x < EXPERTS) lists.tokens[threadIdx.x] = 0;
     __syncthreads();
@@ -391,11 +385,12 @@ KERNEL __launch_bounds__(DISPATCH_THREADS) report_routing(const DispatchArgs a) 
     if (threadIdx.x == 0) __threadfence_system(), *(volatile u32*)a.routed = tag_of(*a.window, a.bank);
 }
 
-// Grid: one block, with a thread for each expert at least.
-KERNEL __launch_bounds__(DISPATCH_THREADS) dispatch(const DispatchArgs a) {
+// Grid: blocks with a thread for each expert at least. The first dispatches, and any others run `warm_hits`.
+KERNEL __launch_bounds__(MOST_DISPATCH_THREADS) dispatch(const DispatchArgs a) {
     __shared__ Lists lists;
     __shared__ WindowDescriptor window;
     admit_next_kernel();
+    if (blockIdx.x) return warm_hits(a, blockIdx.x - 1, gridDim.x - 1);
     for (u32 i = threadIdx.x; i < sizeof(Lists) / 4; i += blockDim.x) ((u32*)&lists)[i] = 0;
     for (u32 i = threadIdx.x; i < sizeof(WindowDescriptor) / 4; i += blockDim.x)
         ((u32*)&window)[i] = ((const u32*)a.window)[i];

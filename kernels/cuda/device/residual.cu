@@ -10,10 +10,12 @@ struct ExpertSum {
     const u64* done[2];
     u32 posted[2], owners[RANKS], places[RANKS];
     float weights[RANKS];
+    bool is_timed;
 
     // `dispatch` has ended before any kernel behind its `gate_up` starts, so its results may be read before the await.
     INLINE ExpertSum(const CombineArgs& a, const WindowDescriptor& window, u32 token) : a(a), token(token) {
         if (!EXPERTS_USED) return;
+        is_timed = window.times_exchanges && grid_thread() == blockDim.x - 1;
         UNROLL
         for (u32 helper = CPU; helper <= PEER; helper++) {
             helper_rows[helper] = (const float*)window.mailboxes[helper].rows;
@@ -38,7 +40,7 @@ struct ExpertSum {
     INLINE void end_exchange() const {
         if (!EXPERTS_USED || a.has_waited) return;
         if (posted[CPU] || posted[PEER]) await_helpers();
-        if (grid_thread() == blockDim.x - 1) atomicAdd(&a.counters->exchanges_ns, clock_ns());
+        if (is_timed) atomicAdd(&a.counters->exchanges_ns, clock_ns());
     }
 
     // Thread 0 waits for the helpers that were given work.

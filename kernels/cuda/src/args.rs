@@ -92,6 +92,9 @@ shared! {
         /// The room for an expert in the staging buffers.
         staged_bytes: u32,
         wait_for_copies: u32,
+        times_exchanges: u32,
+        /// How much of a bank's hits `dispatch` asks to be brought into L2.
+        warm_bytes: u32,
         /// The number in the window of the pass's first exchange with the helpers.
         first_exchange: u32,
         sequences: u32,

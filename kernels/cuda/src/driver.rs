@@ -108,6 +108,16 @@ impl Card {
         Ok(self.attribute(Attribute::CU_DEVICE_ATTRIBUTE_KERNEL_EXEC_TIMEOUT)? != 0)
     }
 
+    /// About the most bytes a second that kernels read: its memory's peak rate, if it has the multiprocessors for that.
+    pub fn read_rate(&self) -> Result<f64> {
+        const MULTIPROCESSOR_RATE: f64 = 70e9;
+        let kilohertz = self.attribute(Attribute::CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE)?;
+        let bus_bytes = self.attribute(Attribute::CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH)? / 8;
+        // There are two transfers in a cycle.
+        let peak = 2e3 * f64::from(kilohertz) * f64::from(bus_bytes);
+        Ok(peak.min(MULTIPROCESSOR_RATE * self.multiprocessors as f64))
+    }
+
     fn attribute(&self, attribute: Attribute) -> Result<u32> {
         let mut value = 0;
         // SAFETY: the device is valid, and the pointer is to a local.

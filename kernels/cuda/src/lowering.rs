@@ -28,8 +28,11 @@ pub enum Command {
         report: Launch,
     },
     /// Each of that bank's loads is computed as it arrives in a staging buffer, by the launches for its number and its
-    /// experts' tokens.
-    StagedExperts(Box<LoadLaunches>),
+    /// experts' tokens. The hits are computed where the card would wait for the link.
+    StagedExperts {
+        hits: Vec<Command>,
+        loads: Box<LoadLaunches>,
+    },
 }
 
 pub type LoadLaunches = dyn Fn(usize, &[u32]) -> Vec<Launch>;

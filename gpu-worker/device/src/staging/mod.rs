@@ -232,6 +232,12 @@ impl<'a> StagedExperts<'a> {
         Ok(())
     }
 
+    /// Whether all of the bank's copies have started. A card computes its hits then: any sooner, the link would stand
+    /// still behind a full ring.
+    pub fn is_fetched(&self) -> bool {
+        self.current.as_ref().is_none_or(|current| current.fetched == current.queue.len())
+    }
+
     /// The bank's next load, which the device is to compute now.
     pub fn next_load(&mut self) -> Option<Load> {
         let current = self.current.as_mut()?;

@@ -221,6 +221,29 @@ fn only_routed_experts_move_unless_the_link_is_idle_and_they_are_likely() {
 }
 
 #[test]
+fn a_bank_is_fetched_once_its_last_loads_fit_the_ring() {
+    let [layer, ..] = Layer::all().map(|layer| layer.with_cores(6));
+    let (area, copies) = (StagingArea::new(&[layer.bank], &layer.geometry, 8 << 20), Copies::default());
+    // SAFETY: nothing reads or writes it.
+    let staging = Staging { area, memory: unsafe { Buffer::from_raw(0, area.bytes()) }, source: &copies };
+    let cpu = CpuHelp { most_pairs: 0, fixed_share: None, busy_ns: &|| 0, is_aborted: &|| false };
+    let (rates, place) =
+        (&mut Rates::new(&[layer.bank], &layer.geometry, 25e9), |expert| layer.place(expert));
+    let mut pass = StagedExperts::new(staging, cpu, rates, &place, 0);
+    assert!(pass.is_fetched() && pass.begin(layer.bank));
+    pass.share_out(&layer.route(2048, 1));
+    let before_each_load = std::iter::from_fn(|| {
+        pass.fetch_routed(|_| Ok(())).unwrap();
+        Some(pass.is_fetched()).filter(|_| pass.next_load().is_some())
+    });
+    // Its 96 misses make 32 loads.
+    assert_eq!(
+        Vec::from_iter(before_each_load),
+        Vec::from_iter((0..32).map(|load| load >= 32 - STAGING_BUFFERS))
+    );
+}
+
+#[test]
 fn an_aborted_pass_leaves_the_split_as_it_was() {
     let [layer, ..] = Layer::all().map(|layer| layer.with_cores(6));
     let (costs, routings) = (Some(layer.costs(25.0, [45.0, 180.0])), vec![layer.route(1024, 1); 48]);

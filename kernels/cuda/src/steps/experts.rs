@@ -11,6 +11,12 @@ use crate::unit::{Source, device_files};
 use crate::{Command, Ptr, Unit};
 
 shared! {
+    constants {
+        /// The threads of `dispatch`: one for each expert or each pair, whichever are more, within these bounds.
+        FEWEST_DISPATCH_THREADS = 256;
+        MOST_DISPATCH_THREADS = 1024;
+    }
+
     struct RouteArgs {
         /// For `dispatch`, null if the picks are made already.
         logits: Ptr<f32>,
@@ -68,13 +74,12 @@ shared! {
 /// A write across the link delays the next kernel, so a small window shows its progress once in this many exchanges.
 const PROGRESS_EXCHANGES: usize = 16;
 
-fn dispatch_threads(experts: usize) -> usize {
-    experts.next_multiple_of(32).max(256)
-}
-
 fn unit(experts: usize, used: usize, scoring: Scoring) -> Unit {
-    static SOURCE: Source =
-        Source { name: "experts", declarations, text: device_files!("route.cu", "dispatch.cu") };
+    static SOURCE: Source = Source {
+        name: "experts",
+        declarations,
+        text: device_files!("route.cu", "places.cuh", "dispatch.cu"),
+    };
     let groups = if let Scoring::Sigmoid { groups, .. } = scoring { groups } else { None };
     let groups = groups.unwrap_or(ExpertGroups { count: 1, used: 1 });
     let constants = vec![
@@ -83,7 +88,6 @@ fn unit(experts: usize, used: usize, scoring: Scoring) -> Unit {
         ("SIGMOID", (scoring != Scoring::Softmax).into()),
         ("GROUPS", groups.count),
         ("GROUPS_USED", groups.used),
-        ("DISPATCH_THREADS", dispatch_threads(experts)),
     ];
     Unit::new(&SOURCE, &["pick_experts", "report_routing", "dispatch"], constants)
 }
@@ -119,11 +123,13 @@ impl Lowering<'_> {
         let form = Form::of_experts(&bank.layout, tokens, used, bank.experts);
         let buffers = ExpertBuffers::new(&mut self.workspace, &[bank], tokens, used);
         let args = self.dispatch_args(route, step, form, &buffers);
-        let launch = |kernel| unit.launch(kernel, [1; 3], dispatch_threads(bank.experts), args);
+        let threads = bank.experts.max(tokens * used).next_multiple_of(32);
+        let threads = threads.clamp(FEWEST_DISPATCH_THREADS, MOST_DISPATCH_THREADS);
+        let launch = |kernel, blocks| unit.launch(kernel, [blocks, 1, 1], threads, args);
         if self.shape.stages_experts {
-            self.commands.push(Command::ShareMisses { bank, report: launch("report_routing") });
+            self.commands.push(Command::ShareMisses { bank, report: launch("report_routing", 1) });
         }
-        self.launch([launch("dispatch")]);
+        self.launch([launch("dispatch", if route.is_some() { self.multiprocessors } else { 1 })]);
 
         let work = ExpertWork {
             form,
@@ -135,18 +141,21 @@ impl Lowering<'_> {
         };
         let most_items = (tokens * used).min(bank.experts + tokens * used / form.tokens());
         let [gate_up, down] = buffers.launches(work, 0, most_items);
+        let first_of_hits = self.commands.len();
         self.launch([gate_up]);
         if let Some(shared) = shared {
             self.feed_forward(shared, true);
         }
         self.launch([down]);
         if self.shape.stages_experts {
-            self.commands.push(Command::StagedExperts(Box::new(move |load, tokens| {
+            let loads = Box::new(move |load, tokens: &[u32]| {
                 match tokens.iter().map(|&tokens| (tokens as usize).div_ceil(form.tokens())).sum() {
                     0 => Vec::new(),
                     items => buffers.launches(work, load, items).into(),
                 }
-            })));
+            });
+            let hits = self.commands.split_off(first_of_hits);
+            self.commands.push(Command::StagedExperts { hits, loads });
         }
     }
 
