@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from measurements import TURN_TOKENS
+from measurements import CLIFF_TOKENS, TURN_TOKENS
 from rigs import BIG, SMALL, SMALL_CARD_MIB, Rig, held_to_small_card
 
 RIVAL = "llama.cpp"
@@ -64,6 +64,12 @@ def turn_bars(setup: str) -> list[Bar]:
     return [Bar(setup, f"turn_{tokens}_ms", 1.4) for tokens in TURN_TOKENS]
 
 
+def cliff_bar(setup: str) -> Bar:
+    """A turn just above a small window is no slower, for each of its tokens, than one just below."""
+    below, above = CLIFF_TOKENS
+    return Bar(setup, f"turn_{above}_ms", round(below / above, 2), setup, f"turn_{below}_ms")
+
+
 def sampling_bars(setup: str) -> list[Bar]:
     """Where there should be no loss at all, the bound leaves 3% for noise."""
     return [
@@ -104,12 +110,13 @@ CONFIGURATIONS = {
         "yardstick",
         BIG,
         ALL,
-        [Setup("terrace", "", "decode long schema penalty"), rival("-c 32768", "decode long")],
+        [Setup("terrace", "", "decode long schema penalty cliff"), rival("-c 32768", "decode long")],
         [
             Bar("terrace", "prefill", 2.1),
             Bar("terrace", "prefill_32000", 1.4),
             Bar("terrace", "decode", 2.75),
             *sampling_bars("terrace"),
+            cliff_bar("terrace"),
         ],
     ),
     "big-quarter": Configuration(
@@ -148,7 +155,7 @@ CONFIGURATIONS = {
         SMALL,
         f"{HELD} --max-context 8192",
         [
-            Setup("terrace", NO_MTP, "decode turns clients bits"),
+            Setup("terrace", NO_MTP, "decode turns cliff clients bits"),
             Setup("mtp", MTP, "decode bits"),
             rival_with_cache(8400, "decode turns"),
         ],
@@ -156,6 +163,7 @@ CONFIGURATIONS = {
             Bar("mtp", "decode", 1.2, "terrace"),
             Bar("terrace", "four_clients", 1.7, "terrace", "one_client"),
             *turn_bars("terrace"),
+            cliff_bar("terrace"),
         ],
     ),
     "small-flash-next": Configuration(

@@ -6,9 +6,10 @@ chain to itself, the same for both engines, so that no cache has seen its prompt
 
 import hashlib
 import json
+import statistics
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -26,6 +27,7 @@ Figures = dict[str, Any]
 
 PROMPT_TOKENS, ANSWER_TOKENS, SHORT_PROMPT_TOKENS = 2048, 256, 32
 TURN_TOKENS, TURN_ANSWER_TOKENS = (32, 128, 192, 300, 1024), 20
+CLIFF_TOKENS = (14, 18)
 CLIENTS, PENALTY_PROMPT_TOKENS = 4, 30_000
 MOST_RUNS, TOKENS_BETWEEN_RUNS = 4, 2500
 STRING_SCHEMA = {"type": "json_schema", "json_schema": {"name": "text", "schema": {"type": "string"}}}
@@ -113,18 +115,28 @@ def context(trial: Trial) -> Figures:
     return figures
 
 
-def turns(trial: Trial) -> Figures:
-    """The first token after 32 to 1,024 new tokens, in a cached conversation of 2,048 and more."""
-    words, figures = trial.chain[trial.start(4) :], {}
-    length = PROMPT_TOKENS
+def conversation(trial: Trial, offset: int, new_tokens: Iterable[int]) -> Iterator[float]:
+    """The milliseconds to the first token of turns with so many new tokens, behind 2,048 that are cached."""
+    words, length = trial.chain[trial.start(offset) :], PROMPT_TOKENS
     walk(trial.server.url, words[:length], TURN_ANSWER_TOKENS)
-    for tokens in TURN_TOKENS:
+    for tokens in new_tokens:
         # As while a tool runs.
         time.sleep(0.15)
         # The answer's last token has not run, so it counts as new.
         length += TURN_ANSWER_TOKENS - 1 + tokens
-        figures[f"turn_{tokens}_ms"] = 1e3 * walk(trial.server.url, words[:length], TURN_ANSWER_TOKENS)[0]
-    return figures
+        yield 1e3 * walk(trial.server.url, words[:length], TURN_ANSWER_TOKENS)[0]
+
+
+def turns(trial: Trial) -> Figures:
+    """The first token after 32 to 1,024 new tokens, in a cached conversation of 2,048 and more."""
+    times = conversation(trial, 4, TURN_TOKENS)
+    return {f"turn_{tokens}_ms": ms for tokens, ms in zip(TURN_TOKENS, times, strict=True)}
+
+
+def cliff(trial: Trial) -> Figures:
+    """The same for 14 and for 18 new tokens, on either side of the largest window that runs as a graph."""
+    times = list(conversation(trial, 5, CLIFF_TOKENS * 5))
+    return {f"turn_{tokens}_ms": statistics.median(times[nth::2]) for nth, tokens in enumerate(CLIFF_TOKENS)}
 
 
 def clients(trial: Trial) -> Figures:
@@ -211,8 +223,8 @@ def bits(trial: Trial) -> Figures:
 
 MEASUREMENTS: dict[str, Callable[[Trial], Figures]] = {
     measure.__name__: measure
-    for measure in (prefill, decode, turns, clients, schema, penalty, context, long, huge, gaps, prose, bits)
+    for measure in (prefill, decode, turns, cliff, clients, schema, penalty, context, long, huge, gaps, prose, bits)
 }
 # These take long, or cannot vary.
-ONCE = {"long", "huge", "bits"}
+ONCE = {"cliff", "long", "huge", "bits"}
 TERRACE_ONLY = {"schema", "gaps", "bits"}
