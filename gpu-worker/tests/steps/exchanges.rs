@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 
 use terrace_board::FORECAST_EXPERTS;
-use terrace_device::{Counters, Prefetching, StageWork};
+use terrace_device::{Prefetching, StageWork};
 use terrace_ids::Helper;
 use terrace_program::steps::{Experts, InputSource};
 use terrace_program::{PassKind, Step};
@@ -143,23 +143,15 @@ fn prefetches_are_as_many_as_pay(target: Target) {
         (routed_steps(&case), Reference::new(&case.weights, &case.prompts[0], case.kv));
     reference.run(case.steps());
     let (mut harness, mut counts) = (Harness::new(&case, target), BTreeSet::new());
-    let mut gave_up = false;
     for [hit, mixer, cpu] in [[0.0, -0.5, 0.25], [0.25, -1.5, 0.0], [0.0, -4.0, 0.75], [0.125, -3.0, 0.5]] {
         let rule = Prefetching { most: 2, hit, mixer, cpu, patience_ns: 1_000_000_000 };
         harness.prefetching = rule;
         for first in 0..case.tokens() - 2 {
             let tokens = first..first + 1 + first % 3;
             harness.next_window();
-            let Counters { prefetched_experts: used, card_ns, .. } =
-                harness.run_tokens(PassKind::Forecasting, tokens.clone()).counters;
+            let used = harness.run_tokens(PassKind::Forecasting, tokens.clone()).counters.prefetched_experts;
             let [now, next] = [0, 1].map(|bank| picks_of(&reference, &steps[bank], tokens.clone()));
             let orders = std::mem::take(&mut *harness.orders.lock().unwrap());
-            // Another test in this process can hold up the driver until the card gives a copy up. That copy is then still
-            // under way in the next window.
-            if std::mem::replace(&mut gave_up, card_ns >= rule.patience_ns.into()) {
-                println!("a copy was given up before {tokens:?}");
-                continue;
-            }
             let on_cpu = orders.iter().find(|(bank, _)| *bank == 0).map_or(0, |(_, experts)| experts.len());
             let stage = StageWork {
                 experts: BTreeSet::from_iter(&now).len() - on_cpu,
