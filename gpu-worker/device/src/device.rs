@@ -78,7 +78,7 @@ pub trait StageRunner: Send {
     fn prepare(&mut self, caches: &PageTables) -> Result<()>;
 
     /// Room for the next pass's rows from a source, one for each of its tokens, with any contents. A card reads them in
-    /// place. Panics if no window has that many values.
+    /// place. `values` must fit the largest window.
     fn input(&mut self, source: InputSource, values: usize) -> &mut [f32];
 
     /// `staged` is set above `Geometry::small_tokens`.
