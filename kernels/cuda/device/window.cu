@@ -14,10 +14,14 @@ KERNEL __launch_bounds__(256) copy_ranges(const CopyArgs a) {
 }
 
 // Brings the window's descriptor and lists to the card, and applies the changes to the residency table. Grid: any.
-KERNEL __launch_bounds__(256) begin_window(const BeginArgs a) {
+KERNEL __launch_bounds__(BEGIN_THREADS) begin_window(const BeginArgs a) {
+    __shared__ uint2 lengths;
     await_previous_kernel();
     const u64 began_ns = clock_ns();
-    const auto [pages, changes] = __ldcv((const uint2*)&((const WindowDescriptor*)a.lists.from)->pages);
+    // Reads of one word in host memory take turns, a microsecond each, so one thread reads for the block.
+    if (threadIdx.x == 0) lengths = __ldcv((const uint2*)&((const WindowDescriptor*)a.lists.from)->pages);
+    __syncthreads();
+    const auto [pages, changes] = lengths;
     copy_range(a.lists, a.lists.bytes + 4 * pages);
     for (u32 i = grid_thread(); i < changes; i += grid_threads()) {
         const TableEntry& entry = a.changes[i];

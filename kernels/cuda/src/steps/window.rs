@@ -10,6 +10,10 @@ use crate::unit::{Source, device_files};
 use crate::{Command, Launch, Ptr, Unit};
 
 shared! {
+    constants {
+        BEGIN_THREADS = 1024;
+    }
+
     struct CopyArgs {
         ranges: [Range; 3],
     }
@@ -76,19 +80,16 @@ fn unit() -> Unit {
     Unit::new(&SOURCE, kernels, Vec::new())
 }
 
-/// 64 blocks fill the link.
-fn copy_grid(bytes: u64) -> [usize; 3] {
-    [(bytes as usize / 4096).clamp(8, 64), 1, 1]
+/// For a copy by blocks of so many threads, each of which takes 16 bytes at a time.
+fn copy_grid(bytes: u64, threads: usize) -> [usize; 3] {
+    const THREADS_TO_FILL_LINK: usize = 16384;
+    [(bytes as usize / 16).clamp(1, THREADS_TO_FILL_LINK).div_ceil(threads), 1, 1]
 }
 
 /// Copies by a kernel, which need not wait for a copy engine that is busy with experts.
 pub fn copy_ranges(ranges: [Range; 3]) -> Launch {
-    unit().launch(
-        "copy_ranges",
-        copy_grid(ranges.iter().map(|range| range.bytes).sum()),
-        256,
-        CopyArgs { ranges },
-    )
+    let grid = copy_grid(ranges.iter().map(|range| range.bytes).sum(), 256);
+    unit().launch("copy_ranges", grid, 256, CopyArgs { ranges })
 }
 
 impl Lowering<'_> {
@@ -103,8 +104,9 @@ impl Lowering<'_> {
             best: card.best,
             outputs: self.shape.outputs as u32,
         };
+        let grid = copy_grid(args.lists.bytes, BEGIN_THREADS);
+        let launch = unit().launch("begin_window", grid, BEGIN_THREADS, args);
         // Later kernels read the lists and the table before they await.
-        let launch = unit().launch("begin_window", copy_grid(args.lists.bytes), 256, args);
         self.commands.extend([Command::Barrier, Command::Launch(launch), Command::Barrier]);
     }
 
