@@ -89,14 +89,23 @@ def third_on_card(model: str, cache_mib: int, layers_in_ram: int) -> Configurati
     return Configuration(model, SMALL, "--expert-cache 33.3% --max-context 8192", setups, bars)
 
 
-def forecast_on(rig: Rig) -> Configuration:
-    setups = [Setup("terrace", "", "decode bits"), Setup("no-forecast", "--no-forecast", "decode bits")]
-    return Configuration("shifting", rig, QUARTER, [*setups, rival_with_cache(QUARTER_MIB, "decode")])
+def forecast_setups(measurement: str) -> list[Setup]:
+    return [Setup("terrace", "", f"{measurement} bits"), Setup("no-forecast", "--no-forecast", f"{measurement} bits")]
 
 
-QUARTER, QUARTER_MIB = "--expert-cache 25% --max-context 32768", 3888
+def shifting_on(rig: Rig) -> Configuration:
+    rivals = [rival_with_cache(QUARTER_MIB, "decode", CONTEXT), rival_with_layers(36, "prefill", CONTEXT)]
+    return Configuration("shifting", rig, QUARTER, [*forecast_setups("decode"), *rivals])
+
+
+def granite_on(rig: Rig) -> Configuration:
+    return Configuration("granite", rig, "--expert-cache 25%", forecast_setups("prose"))
+
+
+# With the same context and cache, llama.cpp takes no less VRAM than Terrace.
+QUARTER, QUARTER_MIB, CONTEXT = "--expert-cache 25% --max-context 32768", 3888, "-c 32768"
 ALL = "--expert-cache 100% --max-context 32768"
-LONG_BATCHES = "-c 32768 -b 8192 -ub 8192"
+LONG_BATCHES = f"{CONTEXT} -b 8192 -ub 8192"
 NO_MTP, MTP = "--mtp off", "--mtp {model}.mtp"
 HELD = held_to_small_card()
 # Strata's usual line, but for its reserve, which HELD gives.
@@ -110,7 +119,7 @@ CONFIGURATIONS = {
         "yardstick",
         BIG,
         ALL,
-        [Setup("terrace", "", "decode long schema penalty cliff"), rival("-c 32768", "decode long")],
+        [Setup("terrace", "", "decode long schema penalty cliff"), rival(CONTEXT, "decode long")],
         [
             Bar("terrace", "prefill", 2.1),
             Bar("terrace", "prefill_32000", 1.4),
@@ -125,7 +134,7 @@ CONFIGURATIONS = {
         QUARTER,
         [
             Setup("terrace", "", "decode turns long"),
-            rival_with_cache(QUARTER_MIB, "decode turns"),
+            rival_with_cache(QUARTER_MIB, "decode turns", CONTEXT),
             rival_with_layers(36, "prefill turns long", LONG_BATCHES),
         ],
         [Bar("terrace", "prefill_32000", 1.6), Bar("terrace", "decode", 3.2), *turn_bars("terrace")],
@@ -136,13 +145,15 @@ CONFIGURATIONS = {
         QUARTER,
         [
             Setup("terrace", "", "decode turns"),
-            rival_with_cache(QUARTER_MIB, "decode turns"),
-            rival_with_layers(36, "turns"),
+            rival_with_cache(QUARTER_MIB, "decode turns", CONTEXT),
+            rival_with_layers(36, "prefill turns", CONTEXT),
         ],
         turn_bars("terrace"),
     ),
-    "big-shifting": forecast_on(BIG),
-    "small-shifting": forecast_on(SMALL),
+    "big-shifting": shifting_on(BIG),
+    "small-shifting": shifting_on(SMALL),
+    "big-granite": granite_on(BIG),
+    "small-granite": granite_on(SMALL),
     "big-qwen": Configuration(
         "qwen3.6",
         BIG,
@@ -206,7 +217,6 @@ CONFIGURATIONS = {
         "--expert-cache 50%",
         [
             Setup("terrace", "", "prose bits"),
-            Setup("no-forecast", "--no-forecast", "prose bits"),
             rival_with_cache(349, "prose"),
             rival_with_layers(12, "prose"),
         ],
