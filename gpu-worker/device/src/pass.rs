@@ -73,6 +73,8 @@ pub struct Counters {
     pub pulled_experts: u32,
     pub prefetched_experts: u32,
     pub file_reads: u32,
+    /// The prefetches that were made, whether used or not.
+    pub prefetches: u32,
     /// By helper.
     pub helper_wait_ns: [u64; 2],
     pub copy_wait_ns: u64,

@@ -16,9 +16,13 @@ const FILE_RATE: f32 = 1.5;
 const PREFETCH_DELAY_NS: f32 = 15e3;
 /// A prefetch that takes this many times its usual time is given up.
 const PREFETCH_PATIENCE: f32 = 4.0;
+/// However wrong the forecasts, the link is not taken to be slower than by this factor.
+const LEAST_USEFUL_SHARE: f32 = 0.25;
 /// How far a small pass moves an estimate, and how far one exchange of a large pass does.
 const SMALL_GAIN: f32 = 0.05;
 const LARGE_GAIN: f32 = 0.5;
+/// The same for a small pass that could not measure it.
+const FADING_GAIN: f32 = 0.005;
 /// Hits can be timed only in an exchange in which the CPU works and the stage does not wait for the link. If this many
 /// small passes had none, the next leaves the CPU every miss that is not prefetched.
 const MOST_UNTIMED_PASSES: u32 = 128;
@@ -31,6 +35,8 @@ pub struct Rates {
     /// In bytes a nanosecond; 0 if the stage cannot read the store in place.
     link: f32,
     mean_expert_bytes: f32,
+    /// Of recent prefetches, those that were used. The others only keep the link busy.
+    useful_share: f32,
     hit_ns: f32,
     untimed_passes: u32,
     /// From the end of one exchange of a small pass to the start of the next, on a card.
@@ -52,6 +58,7 @@ impl Rates {
         Self {
             link: (link_bytes_per_second / 1e9) as f32,
             mean_expert_bytes: bytes as f32,
+            useful_share: 1.0,
             hit_ns: 0.0,
             untimed_passes: MOST_UNTIMED_PASSES - WARM_UP_PASSES,
             mixer_ns: 0.0,
@@ -65,12 +72,23 @@ impl Rates {
         self.mean_expert_bytes / self.link
     }
 
+    /// The link's time for each expert that it moves to some use in a small window.
+    fn useful_pull_ns(&self) -> f32 {
+        self.pull_ns() / self.useful_share
+    }
+
     pub fn small_costs(&self) -> Costs {
         if self.untimed_passes == MOST_UNTIMED_PASSES {
             return Costs::of_share(0.0);
         }
         let CpuTime { expert_ns, token_ns, .. } = self.small_orders;
-        Costs { hit: self.hit_ns, link: self.pull_ns(), prefetched: 0.0, cpu: expert_ns, cpu_token: token_ns }
+        Costs {
+            hit: self.hit_ns,
+            link: self.useful_pull_ns(),
+            prefetched: 0.0,
+            cpu: expert_ns,
+            cpu_token: token_ns,
+        }
     }
 
     /// For a bank of whose misses this share is in the model file.
@@ -85,7 +103,7 @@ impl Rates {
     /// For up to `most` of each forecast's misses. Nothing is prefetched if the CPU helps and is the quicker: it is then
     /// bound by the RAM that the copies would read too, and it uses the forecast itself.
     pub fn prefetching(&self, most: usize, cpu_helps: bool, may_wait: bool) -> Prefetching {
-        let copy_ns = self.pull_ns() / LINK_WORTH;
+        let copy_ns = self.useful_pull_ns() / LINK_WORTH;
         let cpu_ns = self.small_orders.expert_ns + self.small_orders.token_ns;
         if self.mixer_ns == 0.0 || self.link == 0.0 || cpu_helps && cpu_ns <= self.pull_ns() {
             return Prefetching::default();
@@ -118,6 +136,7 @@ impl Rates {
         let gain = if was_due { LARGE_GAIN } else { SMALL_GAIN };
         follow(&mut self.hit_ns, counters.timed_hits_ns, counters.timed_hits as usize, gain);
         follow(&mut self.mixer_ns, counters.card_ns.saturating_sub(counters.exchanges_ns), banks, SMALL_GAIN);
+        self.observe_prefetches(counters);
         let is_untimed = counters.timed_hits == 0 && !was_due;
         self.untimed_passes = if is_untimed { self.untimed_passes + 1 } else { 0 };
         // Neither a read from the file, nor a CPU that prefetches have left idle, says anything about its speed.
@@ -129,6 +148,15 @@ impl Rates {
             }
             self.small_orders.observe(counters.cpu_experts, counters.cpu_pairs, busy_ns);
         }
+    }
+
+    /// A pass without prefetches wastes none, but says little about the next ones.
+    fn observe_prefetches(&mut self, counters: &Counters) {
+        let (share, gain) = match counters.prefetches {
+            0 => (1.0, FADING_GAIN),
+            made => (counters.prefetched_experts as f32 / made as f32, SMALL_GAIN),
+        };
+        self.useful_share += gain * (share.max(LEAST_USEFUL_SHARE) - self.useful_share);
     }
 
     /// Learns from a large pass's tokens for each of a bank's experts.
@@ -146,7 +174,13 @@ impl fmt::Display for Rates {
         let cpu = |time: CpuTime| format!("{} and {} a token", micros(time.expert_ns), micros(time.token_ns));
         write!(f, "the link moves {:.1} GB/s; a mixer takes {}, ", self.link, micros(self.mixer_ns))?;
         write!(f, "a hit {}, a pull {}, ", micros(self.hit_ns), micros(self.pull_ns()))?;
-        write!(f, "a miss on the CPU {}, and in a prompt {}", cpu(self.small_orders), cpu(self.large_orders))
+        write!(
+            f,
+            "a miss on the CPU {}, and in a prompt {}; ",
+            cpu(self.small_orders),
+            cpu(self.large_orders)
+        )?;
+        write!(f, "{:.0}% of prefetches are used", 100.0 * self.useful_share)
     }
 }
 
@@ -184,6 +218,23 @@ mod tests {
         assert_eq!(cases.map(|(mixer, cpu)| prefetches(mixer, cpu, true, true)), [5, 4, 0]);
         assert_eq!(cases.map(|(mixer, cpu)| prefetches(mixer, cpu, true, false)), [3, 0, 0]);
         assert_eq!(prefetches(450, 60, false, true), 6);
+    }
+
+    #[test]
+    fn wrong_prefetches_leave_the_cpu_more_misses_until_they_have_stopped() {
+        // Of six misses, those that are prefetched; and whether one that nothing foretold is pulled.
+        let choices = |rates: &Rates| {
+            let idle = StageWork::default();
+            (rates.prefetching(8, true, true).count(6, idle, 0), rates.small_costs().for_the_link(&[1], idle))
+        };
+        let mut rates = rates();
+        let mut after = |passes, prefetches, prefetched_experts| {
+            let on_cpu = Counters { cpu_experts: 1, cpu_pairs: 1, card_ns: 90_000, ..Counters::default() };
+            let counters = Counters { prefetches, prefetched_experts, timed_hits: 1, ..on_cpu };
+            (0..passes).for_each(|_| rates.observe_small(&counters, 1, Some(150_000)));
+            choices(&rates)
+        };
+        assert_eq!([after(200, 10, 10), after(200, 10, 5), after(1000, 0, 0)], [(4, 1), (2, 0), (4, 1)]);
     }
 
     #[test]

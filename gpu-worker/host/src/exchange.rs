@@ -251,6 +251,7 @@ impl<'a> Exchanges<'a> {
         if !misses.announced.is_empty() {
             self.mailbox(Helper::Cpu).post_forecast(self.pass.window, bank, &misses.announced);
         }
+        self.counters.prefetches += misses.prefetched.len() as u32;
         for (index, (expert, offset)) in misses.prefetched.into_iter().enumerate() {
             copy(kernels, &self.pass.staging.prefetch(&next, index, offset)?)?;
             self.staged.resize(next.experts, Staged::default());

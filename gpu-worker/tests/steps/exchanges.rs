@@ -149,7 +149,9 @@ fn prefetches_are_as_many_as_pay(target: Target) {
         for first in 0..case.tokens() - 2 {
             let tokens = first..first + 1 + first % 3;
             harness.next_window();
-            let used = harness.run_tokens(PassKind::Forecasting, tokens.clone()).counters.prefetched_experts;
+            let counters = harness.run_tokens(PassKind::Forecasting, tokens.clone()).counters;
+            let used = counters.prefetched_experts;
+            assert_eq!(counters.prefetches, used, "these forecasts are always right");
             let [now, next] = [0, 1].map(|bank| picks_of(&reference, &steps[bank], tokens.clone()));
             let orders = std::mem::take(&mut *harness.orders.lock().unwrap());
             let on_cpu = orders.iter().find(|(bank, _)| *bank == 0).map_or(0, |(_, experts)| experts.len());

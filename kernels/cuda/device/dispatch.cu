@@ -356,6 +356,7 @@ struct Dispatcher {
                 u64(a.forecast_bank * MOST_PREFETCHES + index) << 32 | coming.now;
             a.prefetches->places[prefetch_nth(a.forecast_bank, index)] = {threadIdx.x + 1, number + 1};
             if (index == 0) a.prefetches->asked = lists.asked + prefetches;
+            atomicAdd(&a.counters->prefetches, 1);
         } else if (lists.expected.has_own() && misses.y < FORECAST_EXPERTS) {
             lists.forecast_places[misses.y] = coming.now;
         }

@@ -225,6 +225,7 @@ shared! {
         pulled_experts: u32,
         prefetched_experts: u32,
         file_reads: u32,
+        prefetches: u32,
     }
 
     /// A copy by a kernel. It goes in 16-byte chunks, so both ends are aligned and padded to that.
