@@ -72,7 +72,9 @@ fn recovery_from_a_killed_primary_replays_only_the_last_tokens(device: Device) {
     const MOST_REPLAYED_TOKENS: usize = 384;
     for (architecture, flags) in deployments(device).into_iter().take(2) {
         let model = models::synthetic(Synthetic::new(architecture));
-        let server = Server::start(&model, device, &format!("--spec 1 --max-context 2048 {flags}"));
+        // Tokens are counted by their routing, and only a prompt's last chunk is routed in the last layer.
+        let server =
+            Server::start(&model, device, &format!("--spec 1 --max-context 2048 --prefill 2048 {flags}"));
         let routed_pairs = || {
             let experts = server.status().experts;
             (experts.hits + experts.misses) as usize

@@ -266,7 +266,10 @@ impl StageRunner for CudaStage {
                     (earlier_exchanges..).take(depths).flat_map(|at| [(at, 0), (at, 1)])
                 {
                     let key = self.graph_key(kind, tokens, window, first_exchange);
-                    let is_used = kind != PassKind::Forecasting || self.setup.may_forecast(tokens);
+                    let is_used = match kind {
+                        PassKind::Forecasting => self.setup.may_forecast(tokens),
+                        kind => kind != PassKind::KvOnly,
+                    };
                     if is_used && !self.graphs.contains_key(&key) {
                         self.issuer.stream.begin_capture()?;
                         // SAFETY: the commands are only captured. `run` replays them.

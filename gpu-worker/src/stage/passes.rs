@@ -5,7 +5,7 @@ use terrace_board::Board;
 use terrace_device::{
     Costs, Counters, CpuHelp, ExpertMemory, Outcome, Pass, Prefetching, StagedExperts, Staging, StagingArea,
 };
-use terrace_ids::{Helper, Place};
+use terrace_ids::{Helper, Place, SMALL_WINDOW_TOKENS};
 use terrace_program::PassKind;
 use terrace_program::passes::banks_of;
 use terrace_program::steps::InputSource;
@@ -47,7 +47,10 @@ impl Stage {
             let rows = self.runner.input(InputSource::NgramRows, tokens.len() * self.ngram_width);
             work.input.ngram_rows(&self.model, self.ngram_width, rows)?;
         }
-        self.pass(PassKind::Main, work)
+        let only_stores = tokens.len() > SMALL_WINDOW_TOKENS
+            && work.input.batch.outputs.is_empty()
+            && self.program.steps(PassKind::KvOnly).is_some();
+        self.pass(if only_stores { PassKind::KvOnly } else { PassKind::Main }, work)
     }
 
     /// What a main pass prefetches, if it is to forecast its misses.

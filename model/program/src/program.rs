@@ -60,6 +60,8 @@ pub enum PassKind {
     Main,
     /// The main pass, in which each layer also tells the cpu-worker which misses to expect in the next.
     Forecasting,
+    /// The main pass as far as its last cache, for a large window that has no outputs.
+    KvOnly,
     /// Follows the window's main pass, on the same batch. It stores the draft layer's keys and values, and hands over
     /// the outputs' hidden states.
     DraftKvOnly,
@@ -74,7 +76,7 @@ impl PassKind {
     pub const FORECAST_TOKENS: usize = 4;
 
     pub fn is_main(self) -> bool {
-        matches!(self, Self::Main | Self::Forecasting)
+        matches!(self, Self::Main | Self::Forecasting | Self::KvOnly)
     }
 }
 

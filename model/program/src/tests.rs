@@ -112,6 +112,19 @@ fn stages_share_out_the_weights_and_caches() {
 }
 
 #[test]
+fn without_outputs_a_pass_ends_at_its_last_cache_unless_the_residual_goes_on() {
+    let (plain, drafting) = (program("RERE", ""), program("RERE", "RE"));
+    let stage = plain.stage(0..4);
+    let storing = stage.steps(PassKind::KvOnly).unwrap();
+    assert!(stage.steps(PassKind::Main).unwrap().starts_with(storing));
+    assert!(matches!(storing, [.., Step::NgramMix(_)]));
+    assert_eq!(banks_of(storing), 0..1);
+    assert!(
+        [plain.stage(0..2), drafting.stage(0..5)].iter().all(|stage| stage.steps(PassKind::KvOnly).is_none())
+    );
+}
+
+#[test]
 fn each_bank_but_a_stages_last_forecasts_the_next() {
     let stage = program("EDEE", "E").stage(0..5);
     let steps = stage.steps(PassKind::Forecasting).unwrap();

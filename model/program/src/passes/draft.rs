@@ -15,8 +15,7 @@ pub(super) fn draft_passes(
     let hidden_of = |step: &Step| if let Step::MtpInput(input) = step { Some(input.hidden) } else { None };
     let hidden = steps.iter().find_map(hidden_of).unwrap_or(residual);
 
-    let has_cache = |step: &Step| step.operands().iter().any(|operand| matches!(operand, Operand::Cache(_)));
-    let mut storing = steps[..steps.iter().rposition(has_cache).map_or(0, |last| last + 1)].to_vec();
+    let mut storing = through_last_cache(steps).to_vec();
     let out = add_output_rows(tables, tables[hidden].width());
     storing.extend([Step::from(Gather { input: hidden, out }), HandOver { input: out }.into()]);
 
@@ -32,6 +31,12 @@ pub(super) fn draft_passes(
 
     let common = with_common_tokens(&drafting, tables).map(|steps| (PassKind::DraftCommon, steps));
     [(PassKind::DraftKvOnly, storing), (PassKind::Draft, drafting)].into_iter().chain(common).collect()
+}
+
+/// The steps that later tokens depend on.
+pub(super) fn through_last_cache(steps: &[Step]) -> &[Step] {
+    let has_cache = |step: &Step| step.operands().iter().any(|operand| matches!(operand, Operand::Cache(_)));
+    &steps[..steps.iter().rposition(has_cache).map_or(0, |last| last + 1)]
 }
 
 /// The draft layer's counterpart of the hidden state that it was given: its residual if that was the model's residual,

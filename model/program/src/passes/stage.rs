@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::draft::draft_passes;
+use super::draft::{draft_passes, through_last_cache};
 use super::forecast::with_forecasts;
 use crate::steps::{HandOver, Input, InputSource};
 use crate::{PassKind, Program, StageProgram};
@@ -20,11 +20,14 @@ impl Program {
         }
 
         let forecasting = with_forecasts(&main, &mut tables);
+        let storing = through_last_cache(&main).to_vec();
         let mut passes = vec![(PassKind::Main, main)];
         passes.extend(forecasting.map(|steps| (PassKind::Forecasting, steps)));
         let drafts = is_last && self.has_draft();
         if drafts {
             passes.extend(draft_passes(&self.draft, self.residual, &mut tables));
+        } else if is_last {
+            passes.push((PassKind::KvOnly, storing));
         }
         StageProgram { tables, passes, carried: drafts.then_some(self.residual) }
     }
