@@ -121,7 +121,7 @@ struct Attender : Queries {
             float top = minus_infinity();
             UNROLL
             for (int cell = 0; cell < 8; cell++) {
-                score(i, cell) = sees(row(i), start + key(cell)) ? score(i, cell) * a.scale : minus_infinity();
+                if (!sees(row(i), start + key(cell))) score(i, cell) = minus_infinity();
                 top = fmaxf(top, score(i, cell));
             }
             UNROLL
@@ -134,7 +134,7 @@ struct Attender : Queries {
             const float top = top_of(i);
             UNROLL
             for (int cell = 0; cell < 8; cell++)
-                shared.weights[row(i)][key(cell)] = to_cell(power_of_two(score(i, cell) - top));
+                shared.weights[row(i)][key(cell)] = rounded(power_of_two(score(i, cell) - top));
         }
         __syncthreads();
     }
@@ -228,22 +228,24 @@ struct Attender : Queries {
 };
 
 #if !SPARSE
-// For small windows: each split gives a partial result, a *part*. Grid: (any number, which share out the splits; KV
-// heads; tiles, of which the last may be empty).
+// For small windows: each split gives a partial result, a *part*. Grid: (KV heads; any number, which share out the
+// splits; tiles, of which the last may be empty).
 KERNEL __launch_bounds__(128, 2) attend_splits(const AttentionArgs a) {
     using Split = Attender<SPLIT_QUERIES / 16>;
     __shared__ Split::Shared shared;
     admit_next_kernel();
-    Split attender = {{a, a.tiles[blockIdx.z], blockIdx.y}, shared};
+    Split attender = {{a, a.tiles[blockIdx.z], blockIdx.x}, shared};
     const u32 splits = attender.tile.queries ? attender.last_split() + 1 : 0;
-    const u32 first = attender.first_split() + blockIdx.x;
-    Page next = first < splits ? attender.page(first) : Page{};
+    const u32 first = attender.first_split() + blockIdx.y;
+    // The first block always has a split, and so awaits the previous kernel for all.
+    if (first >= splits) return;
+    Page next = attender.page(first);
     next.prefetch_half(0), next.prefetch_half(1);
     // Only the next load is asked for: all blocks' next pages together would push each other out of L2.
     NO_UNROLL
-    for (u32 split = first; split < splits; split += gridDim.x) {
+    for (u32 split = first; split < splits; split += gridDim.y) {
         const Page page = next;
-        next = split + gridDim.x < splits ? attender.page(split + gridDim.x) : Page{};
+        next = split + gridDim.y < splits ? attender.page(split + gridDim.y) : Page{};
         if (!attender.LOADS_BOTH && split != first) page.prefetch_half(1);
         attender.add_split<true>(split, page, split == first, [&] {
             next.prefetch_half(0);
@@ -251,7 +253,6 @@ KERNEL __launch_bounds__(128, 2) attend_splits(const AttentionArgs a) {
         });
         attender.flush(split);
     }
-    await_previous_kernel();
 }
 
 // For large windows: all splits make one part. Grid: KV heads, for each tile, the longest first.
@@ -356,7 +357,7 @@ KERNEL __launch_bounds__(32 * MERGE_WARPS) merge_splits(const AttentionArgs a) {
     if (warp() == warps - 1) emit_attended(a, token, index, value, top, sum.y);
 }
 
-// Grid: (a thread for each four values of a token; tokens).
+// Finishes a large window whose attention has left one part. Grid: (a thread for each four values of a token; tokens).
 KERNEL __launch_bounds__(128) merge_whole(const AttentionArgs a) {
     const u32 token = blockIdx.y, index = 4 * (blockDim.x * blockIdx.x + threadIdx.x);
     await_previous_kernel();

@@ -3,10 +3,12 @@
 // Most of the time goes to the three to five scalar operations for each row, token and group.
 
 // Both kinds of GEMM leave each token's finished sums in their `Shared`.
+template <u32 BLOCK_TILES>
 struct WholeSums {
-    using TokenSums = float4[4 * GEMM_TILES + 1];
+    static constexpr u32 TILES = BLOCK_TILES;
+    using TokenSums = float4[4 * TILES + 1];
 
-    static INLINE u32 tiles(Blocking) { return GEMM_TILES; }
+    static INLINE u32 tiles(Blocking) { return TILES; }
 
     template <class Shared>
     static INLINE float4 four(const Shared& shared, u32 token, u32 row) {
@@ -94,8 +96,8 @@ struct DecodedSegment {
     }
 };
 
-struct Gemm : WholeSums {
-    static constexpr u32 TOKENS = GEMM_TOKENS, TILES = GEMM_TILES, THREADS = 32 * TILES;
+struct Gemm : WholeSums<GEMM_WARPS> {
+    static constexpr u32 TOKENS = GEMM_TOKENS, THREADS = 32 * TILES;
     static_assert(THREADS == 4 * TOKENS);
     struct Shared {
         union {

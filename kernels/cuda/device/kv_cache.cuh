@@ -10,13 +10,13 @@
 // A Cell is what products take; a Stored is what a page holds.
 #if KV_F32
 typedef float Cell;
+INLINE Cell rounded(float value) { return value; }
 INLINE Cell to_cell(float value) { return value; }
-INLINE float from_cell(Cell cell) { return cell; }
 #else
 typedef u16 Cell;
+INLINE Cell rounded(float value) { return to_f16(value); }
 // Saturates, so that one large value cannot turn a masked product into NaN; a NaN stays one.
 INLINE Cell to_cell(float value) { return to_f16(fabsf(value) > 65504.0f ? copysignf(65504.0f, value) : value); }
-INLINE float from_cell(Cell cell) { return from_f16(cell); }
 #endif
 
 #if KV_INT8

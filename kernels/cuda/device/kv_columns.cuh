@@ -36,6 +36,14 @@ INLINE uint4 cells_of(Eight cells, uint4) { return cells; }
 
 INLINE uint4 four_of(u32 word) { return {word, word, word, word}; }
 
+// A product takes the words of two rows in turn, and a load leaves one row's side by side. Behind an operation that it
+// cannot see through, the compiler moves them once, and not again for each product.
+INLINE uint2 settled(uint2 words) { return {words.x ^ threadIdx.y, words.y ^ threadIdx.y}; }
+INLINE uint4 settled(uint4 words) {
+    const uint2 low = settled(uint2{words.x, words.y}), high = settled(uint2{words.z, words.w});
+    return {low.x, low.y, high.x, high.y};
+}
+
 // 32 f16 products for each cell, of which a lane has eight neighbours.
 INLINE void mma_32_f16(float (&c)[4], uint4 row, uint4 below, uint4 column) {
     mma_16_f16(c, {row.x, row.y}, {below.x, below.y}, {column.x, column.y});
@@ -58,7 +66,7 @@ INLINE void sum_weights(float (&c)[M][4], const SharedRow<PAGE_TOKENS>* rows) {
         UNROLL
         for (u32 chunk = 0; chunk < PAGE_TOKENS / 32; chunk++) {
             const u32 k = 32 * chunk + lane() % 4 * 8;
-            mma_32_f16(c[m], *(const uint4*)(row + k), *(const uint4*)(below + k), four_of(F16_ONES));
+            mma_32_f16(c[m], settled(*(const uint4*)(row + k)), settled(*(const uint4*)(below + k)), four_of(F16_ONES));
         }
 #endif
     }
@@ -156,7 +164,8 @@ struct Columns {
             for (int n = 0; n < N; n++) columns[n] = cells(chunk, n);
             UNROLL
             for (int m = 0; m < M; m++) {
-                const uint4 row = *(const uint4*)&rows[16 * m + g][k], below = *(const uint4*)&rows[16 * m + 8 + g][k];
+                const uint4 row = settled(*(const uint4*)&rows[16 * m + g][k]),
+                            below = settled(*(const uint4*)&rows[16 * m + 8 + g][k]);
                 UNROLL
                 for (int n = 0; n < N; n++) mma_32_f16(c[m][n], row, below, columns[n]);
             }
@@ -230,7 +239,8 @@ struct LatentColumns {
             const Run runs[4] = {run(k), run(k + 1), run(k + 2), run(k + 3)};
             UNROLL
             for (int m = 0; m < M; m++) {
-                const uint2 row = *(const uint2*)&rows[16 * m + g][k], below = *(const uint2*)&rows[16 * m + 8 + g][k];
+                const uint2 row = settled(*(const uint2*)&rows[16 * m + g][k]),
+                            below = settled(*(const uint2*)&rows[16 * m + 8 + g][k]);
                 UNROLL
                 for (int n = 0; n < N; n++)
                     mma_16_f16(c[m][n], row, below, {pair(runs[0], runs[1], n), pair(runs[2], runs[3], n)});

@@ -30,8 +30,8 @@ INLINE void for_rows(u32 block_rows, u32 tokens, u32 rows, Use use) {
 }
 
 // Grid: (blocks of rows, through all the matrices; groups of tokens; heads).
-template <class Form>
-INLINE void project(const ProjectArgs& a) {
+template <class Form, class Before>
+INLINE void project(const ProjectArgs& a, const Activations& input, Before before_input) {
     __shared__ typename Form::Shared shared;
     const u32 tiles = Form::tiles(a.blocking), block_rows = 16 * tiles;
     admit_next_kernel();
@@ -46,13 +46,13 @@ INLINE void project(const ProjectArgs& a) {
         block -= blocks, matrix = a.matrices[next], output = a.outputs[next], bias = a.biases[next];
     }
     const u32 first = blockIdx.y * a.block_tokens, rows = matrix.rows - block_rows * block;
-    const Tokens tokens = {a.input, nullptr, 1, first, Form::TOKENS == 1 ? 1 : min(a.block_tokens, a.tokens - first)};
+    const Tokens tokens = {input, nullptr, 1, first, Form::TOKENS == 1 ? 1 : min(a.block_tokens, a.tokens - first)};
     const u64 head_at = u64(own_head()) * (matrix.rows / 16) * matrix.tile_bytes;
     const auto tile_at = [&](u32 index) { return tile_of(matrix, head_at, block * tiles + index); };
     // A small GEMM's weights come to L2 while the kernel before runs.
     if (Form::TOKENS == SMALL_TOKENS && warp() < tiles && tile_at(warp()).weights)
         prefetch(tile_at(warp()).weights, matrix.tile_bytes);
-    Form::multiply(shared, a.blocking, tile_at, tokens, [] { await_previous_kernel(); });
+    Form::multiply(shared, a.blocking, tile_at, tokens, before_input);
     for_rows<4>(block_rows, tokens.count, rows, [&](u32 token, u32 row) {
         // A vocabulary's size may be odd, so rows are stored one by one.
         float* out = output + (size_t(first + token) * max(a.branches, u32(HEADS)) + own_head()) * matrix.rows +
@@ -74,6 +74,30 @@ INLINE void project(const ProjectArgs& a) {
         }
     });
 }
+
+template <class Form>
+INLINE void project(const ProjectArgs& a) {
+    project<Form>(a, a.input, [] { await_previous_kernel(); });
+}
+
+#if NORMS_INPUT
+// A norm of one token and the float products that follow it, such as a router's. Each block works out the norm for
+// itself, and leaves a part of it in `input` for later kernels.
+KERNEL __launch_bounds__(32 * GEMV_WARPS) norm_and_project_gemv(const ProjectArgs a) {
+    using Input = BlockRow<COLS, 32 * GEMV_WARPS>;
+    __shared__ float4 normed[COLS / 4];
+    const Input weights = Input::at(a.norm.weights);
+    project<Gemv>(a, {nullptr, (float*)normed}, [&] {
+        await_previous_kernel();
+        const Input x = Input::at(a.before_norm);
+        x.times(x.gain(a.norm.epsilon), weights).store((float*)normed);
+        __barrier_sync(0);
+    });
+    // The blocks' last warps begin, since their first store the products.
+    const u32 nth_warp = (GEMV_WARPS - 1 - warp()) * gridDim.x + blockIdx.x;
+    for (u32 i = 32 * nth_warp + lane(); i < COLS / 4; i += grid_threads()) emit(a.input, 4 * i, normed[i]);
+}
+#endif
 
 // The blob of an item whose prefetch is under way. If the copy is overdue, the warp reads the store instead.
 INLINE u64 await_prefetch(const Prefetches& prefetches, const Item& item) {

@@ -14,20 +14,29 @@ struct Rope {
 
     INLINE Rope(const RopeArgs& rope, const NormWeights norm, uint3 position, bool rotates)
         : epsilon(norm.epsilon), has_norm(norm.weights) {
+        // The loads have a loop of their own, so that all are under way at once.
+        float2 entries[EACH];
         UNROLL
         for (u32 n = 0; n < EACH; n++) {
             const u32 i = 32 * n + lane(), pairs = rope.size / 2;
+            const bool is_rotated = rotates && i < rope.size;
+            partners[n] = !is_rotated ? i : rope.pairs_adjacent ? i ^ 1 : i < pairs ? i + pairs : i - pairs;
+            const u32 pair = rope.pairs_adjacent ? i / 2 : min(i, partners[n]);
+            entries[n] = is_rotated ? ((const float2*)rope.table)[pair] : float2{};
+            own_factors[n] = has_norm ? norm.weights[i] : 1.0f;
+            partner_factors[n] = has_norm ? norm.weights[partners[n]] : 1.0f;
+        }
+        UNROLL
+        for (u32 n = 0; n < EACH; n++) {
+            const u32 i = 32 * n + lane();
             float sine = 0.0f, cosine = 1.0f;
-            partners[n] = i;
-            if (rotates && i < rope.size) {
-                const auto [frequency, axis] = ((const float2*)rope.table)[rope.pairs_adjacent ? i / 2 : i % pairs];
+            if (partners[n] != i) {
+                const auto [frequency, axis] = entries[n];
                 const u32 along_axis = axis == 0.0f ? position.x : axis == 1.0f ? position.y : position.z;
                 sincosf(float(along_axis) * frequency, &sine, &cosine);
                 sine *= rope.gain, cosine *= rope.gain;
-                partners[n] = rope.pairs_adjacent ? i ^ 1 : (i + pairs) % rope.size;
             }
-            own_factors[n] = cosine * (has_norm ? norm.weights[i] : 1.0f);
-            partner_factors[n] = (partners[n] > i ? -sine : sine) * (has_norm ? norm.weights[partners[n]] : 1.0f);
+            own_factors[n] *= cosine, partner_factors[n] *= partners[n] > i ? -sine : sine;
         }
     }
 

@@ -1,21 +1,25 @@
 // The router: picks each token's experts, and weights them.
 
-// Sort keys, spread over a warp: a lane holds those of items 32n + lane. An item whose key is 0 is out of the running.
+// Sort keys, spread over a warp: a lane holds those of EACH neighbouring items. An item whose key is 0 is out of the
+// running.
 template <u32 EACH>
 struct Candidates {
     u32 keys[EACH];
 
+    static INLINE u32 item(u32 n) { return EACH * lane() + n; }
+
     // Takes the best item out, ties going to the lower index, and returns it in every lane.
     INLINE u32 take_best() {
-        u32 best = 0, index = 0;
+        u32 best = 0, nth = 0;
         UNROLL
-        for (u32 n = 0; n < EACH; n++) {
-            if (keys[n] > best) best = keys[n], index = 32 * n + lane();
-        }
-        const u32 winner = ~warp_max(best == warp_max(best) ? ~index : 0);
+        for (u32 key : keys) best = max(best, key);
+        const u32 holders = __ballot_sync(ALL_LANES, best == warp_max(best));
         UNROLL
-        for (u32 n = 0; n < EACH; n++) keys[n] = 32 * n + lane() == winner ? 0 : keys[n];
-        return winner;
+        for (int n = EACH - 1; n >= 0; n--) nth = keys[n] == best ? n : nth;
+        const bool is_first = holders << 31 - lane() == 1u << 31;
+        UNROLL
+        for (u32 n = 0; n < EACH; n++) keys[n] = is_first && n == nth ? 0 : keys[n];
+        return __shfl_sync(ALL_LANES, item(nth), __ffs(holders) - 1);
     }
 };
 
@@ -36,7 +40,7 @@ struct Router {
     static INLINE Candidates<LANE_EXPERTS> within(Candidates<LANE_EXPERTS> experts, u32 groups) {
         UNROLL
         for (u32 n = 0; n < LANE_EXPERTS; n++) {
-            if (!(groups >> (32 * n + lane()) / (EXPERTS / GROUPS) % 32 & 1)) experts.keys[n] = 0;
+            if (!(groups >> experts.item(n) / (EXPERTS / GROUPS) % 32 & 1)) experts.keys[n] = 0;
         }
         return experts;
     }
@@ -62,7 +66,7 @@ struct Router {
         Candidates<LANE_EXPERTS> experts;
         UNROLL
         for (u32 n = 0; n < LANE_EXPERTS; n++)
-            experts.keys[n] = 32 * n + lane() < EXPERTS ? candidate_key(rank(32 * n + lane())) : 0;
+            experts.keys[n] = experts.item(n) < EXPERTS ? candidate_key(rank(experts.item(n))) : 0;
         if (GROUPS > 1) experts = within(experts, best_groups(experts));
         u32 mine = 0;
         UNROLL

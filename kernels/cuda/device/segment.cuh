@@ -143,23 +143,6 @@ struct Held<W, false> {
         }
     }
 
-    // The compiler would decode each value where it is first used. This gives them all a use here, which has no effect.
-    INLINE void decode_now() {
-        u32 checksum = 0;
-        const auto use = [&](u32& word) {
-            asm volatile("" : "+r"(word));
-            checksum += word;
-        };
-        UNROLL
-        for (int i = 0; i < 2 * SEGMENT_GROUPS; i++) use(w[i / 2][i % 2].x), use(w[i / 2][i % 2].y);
-        UNROLL
-        for (int i = 0; i < 4; i++) {
-            Group& group = mine[i / 2][i % 2];
-            checksum += __float_as_uint(group.scale) + (W::MINIMUM ? __float_as_uint(group.minimum) : 0);
-        }
-        if (checksum == 1) __nanosleep(0);
-    }
-
     INLINE float2 times(const Input& input, int groups) const {
         Dots<W> dots;
         UNROLL

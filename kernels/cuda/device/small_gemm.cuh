@@ -2,7 +2,7 @@
 // With runs of one tile a small matrix fills the card. With longer ones a segment of the tokens is loaded once for all.
 
 // A warp's way through one segment of its run. The sums of two tokens lie TOKEN_STRIDE apart.
-template <class W, u32 TOKEN_STRIDE, bool DECODES_EARLY>
+template <class W, u32 TOKEN_STRIDE>
 struct Run {
     const u8* tile;
     float2* sums;
@@ -19,11 +19,10 @@ struct Run {
         sums[token * TOKEN_STRIDE] = two_rows;
     }
 
-    // The first weights are asked for before the input. With DECODES_EARLY they are decoded before it too.
+    // The first weights are asked for before the input.
     template <class Before>
     INLINE void one_token(const Tokens& tokens, Before before_input) {
         Held<W> held(tile, segment);
-        if constexpr (DECODES_EARLY && !W::FLOAT) held.decode_now();
         before_input();
         const typename Held<W>::Input input(tokens.input, tokens.start(0) + 256 * segment, groups_in(segment));
         NO_UNROLL
@@ -79,13 +78,11 @@ struct Segmented {
                                     Use use) {
         const u32 first = uniform_warp() >> log_2(blocking.runs), step = blockDim.x / 32 >> log_2(blocking.runs);
         const u32 tiles = LONG_RUNS ? min(blocking.run_tiles, tile.left) : 1;
-        // While the kernel before still runs, a warp has time to spare.
-        constexpr bool DECODES_EARLY = OVERLAPS_KERNELS && AWAITS_INPUT && !LONG_RUNS;
         u32 segment = first;
         NO_UNROLL
         do {
             float2* sums = (float2*)shared.sums[0][segment] + 8 * place + lane() / 4;
-            use(Run<W, SEGMENTS * 8 * MOST_TILES, DECODES_EARLY>{tile.weights, sums, tiles, tile.bytes, segment}, [&] {
+            use(Run<W, SEGMENTS * 8 * MOST_TILES>{tile.weights, sums, tiles, tile.bytes, segment}, [&] {
                 if (segment == first) before_input();
             });
         } while ((segment += step) < SEGMENTS);

@@ -112,7 +112,8 @@ struct GatheredColumns {
         UNROLL
         for (int step = 0; step < DEPTH / 16; step++) {
             const Cell* cells = &rows[lane() / 4][step / 2 * 32 + lane() % 4 * 8 + step % 2 * 4];
-            const uint2 row = *(const uint2*)cells, below = *(const uint2*)((const u8*)cells + 8 * sizeof(rows[0]));
+            const uint2 row = settled(*(const uint2*)cells),
+                        below = settled(*(const uint2*)((const u8*)cells + 8 * sizeof(rows[0])));
             UNROLL
             for (int n = 0; n < N; n++) mma_16_f16(c[0][n], row, below, {pair(n, 2 * step), pair(n, 2 * step + 1)});
         }

@@ -12,9 +12,18 @@ struct Piece {
     uint4 eights[PIECE_SIZE * PAGE_TOKENS / 8];
 };
 
-// The key that is column g of the n-th product of scores. In this order a lane gets the scores of eight neighbouring
-// keys, which is what it must give to the product with V.
-INLINE u32 key_of(u32 n, u32 g) { return n / 4 * 32 + g / 2 * 8 + n % 4 * 2 + g % 2; }
+// The same place in shared memory, but the compiler cannot take its address apart. Constants that are added to it then
+// go into the loads, where otherwise each load would get a register and a multiplication for its address.
+template <class T>
+INLINE T* opaque(T* place) {
+    u32 address = __cvta_generic_to_shared(place);
+    asm("" : "+r"(address));
+    return (T*)__cvta_shared_to_generic(address);
+}
+
+// The row of a piece that is column g of the n-th product. In this order a lane gets eight neighbouring results: the
+// weights that it must give to the product with V, and then values that it can quantize with three other lanes.
+INLINE u32 row_of(u32 n, u32 g) { return n / 4 * 32 + g / 2 * 8 + n % 4 * 2 + g % 2; }
 
 // A piece of K has a row for each position, and one of V for each dimension.
 template <bool IS_VALUES>
@@ -25,11 +34,8 @@ struct PieceLayout {
     static INLINE u32 own_row() { return threadIdx.x / ROW_EIGHTS; }
     static INLINE u32 own_eight() { return threadIdx.x % ROW_EIGHTS; }
     static INLINE uint4* own_place(Piece& piece, u32 i) {
-        return piece.eights + index(own_row(), own_eight()) + i * WHOLE_THREADS;
+        return opaque(piece.eights + index(own_row(), own_eight())) + i * WHOLE_THREADS;
     }
-
-    // The row that is column g of the n-th product.
-    static INLINE u32 row_of(u32 n, u32 g) { return IS_VALUES ? 8 * n + g : key_of(n, g); }
 
     // In odd rows, neighbouring chunks of 32 cells change places, so that two rows lie in different banks.
     static INLINE u32 index(u32 row, u32 eight) { return row * ROW_EIGHTS + (eight ^ row % TURNS * 4); }
@@ -70,9 +76,9 @@ struct PieceLayout {
 #endif
     }
 
-    // The lane's eight cells of a chunk of the n-th product. An address is the lane's part plus a constant.
+    // The lane's eight cells of a chunk of the n-th product.
     static INLINE uint4 cells(const Piece& from, u32 n, u32 chunk) {
-        const uint4* own = from.eights + index(row_of(0, lane() / 4), chunk % TURNS * 4 + lane() % 4);
+        const uint4* own = opaque(from.eights + index(row_of(0, lane() / 4), chunk % TURNS * 4 + lane() % 4));
         return own[row_of(n, 0) * ROW_EIGHTS + chunk / TURNS * TURNS * 4];
     }
 };
@@ -167,7 +173,7 @@ struct WarpAttender {
             UNROLL
             for (u32 i = 0; i < 2 * CHUNKS; i++) {
                 const u32 chunk = number * CHUNKS + i / 2;
-                rows[i % 2][i / 2] = HOLDS_QUERIES ? held[i % 2][chunk] : query_cells[i % 2][4 * chunk];
+                rows[i % 2][i / 2] = HOLDS_QUERIES ? held[i % 2][chunk] : settled(query_cells[i % 2][4 * chunk]);
             }
             const Piece& piece = ring.take(number);
             UNROLL
@@ -178,14 +184,12 @@ struct WarpAttender {
         }
     }
 
-    // Scales and masks the scores. Most splits are seen whole by every query.
+    // Most splits are seen whole by every query.
     INLINE void mask(Scores& scores, u32 start) const {
-        UNROLL
-        for (u32 cell = 0; cell < PAGE_TOKENS / 2; cell++) scores[cell / 4][cell % 4] *= queries.a.scale;
         if (queries.sees(0, start + PAGE_TOKENS - 1) && queries.sees(queries.tile.queries, start)) return;
         UNROLL
         for (u32 cell = 0; cell < PAGE_TOKENS / 2; cell++) {
-            if (!queries.sees(row(cell / 2 % 2), start + key_of(cell / 4, lane() % 4 * 2 + cell % 2)))
+            if (!queries.sees(row(cell / 2 % 2), start + row_of(cell / 4, lane() % 4 * 2 + cell % 2)))
                 scores[cell / 4][cell % 4] = minus_infinity();
         }
     }
@@ -242,14 +246,18 @@ struct WarpAttender {
         }
     }
 
-    INLINE void flush() const {
+    INLINE void finish() const {
         UNROLL
         for (int i = 0; i < 2; i++) {
             if (row(i) >= queries.tile.queries) continue;
-            float2* to = (float2*)partial_of(queries.a, queries.token(row(i)), queries.head(row(i)), 0);
             UNROLL
-            for (u32 n = 0; n < HEAD_SIZE / 8; n++) to[4 * n + lane() % 4] = {values[n][2 * i], values[n][2 * i + 1]};
-            if (lane() % 4 == 0) to[HEAD_SIZE / 2] = {softmax[i].top, softmax[i].total};
+            for (u32 block = 0; block < HEAD_SIZE / 32; block++) {
+                float eight[8];
+                UNROLL
+                for (u32 cell = 0; cell < 8; cell++) eight[cell] = values[4 * block + cell / 2][2 * i + cell % 2];
+                const u32 index = queries.head(row(i)) * HEAD_SIZE + 32 * block + lane() % 4 * 8;
+                emit_attended(queries.a, queries.token(row(i)), index, eight, softmax[i].top, softmax[i].total);
+            }
         }
     }
 };
@@ -264,6 +272,6 @@ KERNEL __launch_bounds__(WHOLE_THREADS) attend_whole(const AttentionArgs a) {
     WarpAttender attender(queries);
     NO_UNROLL
     for (u32 split = queries.first_split(); split <= queries.last_split(); split++) attender.add_split(ring, split);
-    attender.flush();
+    attender.finish();
 }
 #endif

@@ -1,4 +1,5 @@
-// The first kernel of attention: it normalizes and rotates the heads, and stores the keys and values.
+// The first kernel of attention: it normalizes and rotates the heads, scales the queries, and stores the keys and
+// values.
 
 // With GATED, each head of Q is followed by its gates.
 constexpr u32 QUERY_STRIDE = (1 + GATED) * HEAD_SIZE;
@@ -38,6 +39,6 @@ KERNEL __launch_bounds__(128) store_heads(const AttentionArgs a) {
         if (!is_query) return page.store(is_value, at.position % PAGE_TOKENS, rotated);
         Cell* query = (Cell*)a.queries + index * KEY_SIZE;
         UNROLL
-        for (u32 n = 0; n < KEY_SIZE / 32; n++) query[32 * n + lane()] = to_cell(rotated[n]);
+        for (u32 n = 0; n < KEY_SIZE / 32; n++) query[32 * n + lane()] = to_cell(rotated[n] * a.scale);
     }
 }

@@ -2,13 +2,16 @@
 
 use terrace_program::passes::{is_read_by, leading_projections};
 use terrace_program::steps::{
-    AddResidual, Combine, Experts, FeedForward, Gather, HandOver, Norm, Project, Route,
+    AddResidual, Attention, Combine, Experts, FeedForward, Gather, HandOver, Norm, Project, Route,
 };
 use terrace_program::{StageProgram, Step, ValueId};
+
+use crate::steps::can_norm;
 
 /// One step, or several that are fused.
 pub(crate) enum Op {
     Projections(Vec<Project>),
+    NormAndProjections(Norm, Vec<Project>),
     ProjectOntoResidual(Project, AddResidual),
     Residual(ResidualUpdate),
     /// With the step that makes its picks, and an MLP of the same input that runs beside the routed experts.
@@ -17,6 +20,8 @@ pub(crate) enum Op {
         experts: Box<Experts>,
         shared: Option<FeedForward>,
     },
+    /// Attention whose result nothing reads.
+    StoreHeads(Attention),
     Alone(Step),
 }
 
@@ -34,7 +39,8 @@ pub(crate) struct ResidualUpdate {
 pub(crate) fn fuse<'a>(program: &StageProgram, mut steps: &'a [Step]) -> Vec<(Op, &'a [Step])> {
     let mut ops = Vec::new();
     while let [first, after @ ..] = steps {
-        let peepholes = [project_onto_residual, projections, residual_update, experts];
+        let peepholes =
+            [project_onto_residual, projections, norm_and_projections, residual_update, experts, store_heads];
         let (op, rest) = peepholes
             .iter()
             .find_map(|peephole| peephole(program, steps))
@@ -66,6 +72,17 @@ fn projections<'a>(_: &StageProgram, steps: &'a [Step]) -> Match<'a> {
     let group = leading_projections(steps);
     let rest = &steps[group.len()..];
     (!group.is_empty()).then_some((Op::Projections(group), rest))
+}
+
+/// The normed rows must outlast the op, which is what gives them a place in the scratch memory.
+fn norm_and_projections<'a>(program: &StageProgram, steps: &'a [Step]) -> Match<'a> {
+    let [Step::Norm(norm), after @ ..] = steps else { return None };
+    let group = leading_projections(after);
+    let (first, rest) = (group.first()?, &after[group.len()..]);
+    let is_one_row = [first.matrix.shape.cols, program.tables[norm.out].width()] == [norm.norm.size; 2];
+    let fits = first.input == norm.out && first.heads == 1 && is_one_row && !is_dead(program, rest, norm.out);
+    (fits && can_norm(&Vec::from_iter(group.iter().map(|step| step.matrix.shape))))
+        .then_some((Op::NormAndProjections(*norm, group), rest))
 }
 
 fn residual_update<'a>(program: &StageProgram, steps: &'a [Step]) -> Match<'a> {
@@ -117,4 +134,9 @@ fn experts<'a>(_: &StageProgram, steps: &'a [Step]) -> Match<'a> {
         }
         _ => (Op::Experts { route, experts: Box::new(experts), shared: None }, rest),
     })
+}
+
+fn store_heads<'a>(program: &StageProgram, steps: &'a [Step]) -> Match<'a> {
+    let [Step::Attention(step), rest @ ..] = steps else { return None };
+    is_dead(program, rest, step.out).then_some((Op::StoreHeads(*step), rest))
 }

@@ -7,7 +7,7 @@ use terrace_format::TensorType;
 use terrace_program::{PassKind, WindowLimits};
 use terrace_scalar::cases::{self, Case};
 
-use crate::fuse::fuse;
+use crate::fuse::{Op, fuse};
 use crate::{LoweredStage, LoweredTower, Unit, module, nvrtc};
 
 fn units_of(cases: Vec<Case>) -> Vec<Unit> {
@@ -101,4 +101,23 @@ fn a_layers_steps_are_fused() {
     // Two inputs; for each layer its routers, its routing and experts, and their sum onto the residual; the logits.
     assert_eq!(steps_by_op(PassKind::Main), [1, 1, 1, 2, 2, 1, 2, 2, 1]);
     assert_eq!(steps_by_op(PassKind::Forecasting), [1, 1, 2, 2, 2, 1, 2, 2, 1]);
+}
+
+#[test]
+fn attention_whose_result_is_not_read_only_stores() {
+    let case = cases::attention().remove(0);
+    let only_stores = |kind| {
+        let ops = fuse(&case.program, case.program.steps(kind).unwrap());
+        ops.iter().any(|(op, _)| matches!(op, Op::StoreHeads(_)))
+    };
+    assert_eq!([PassKind::Main, PassKind::KvOnly].map(only_stores), [false, true]);
+}
+
+#[test]
+fn a_norm_is_fused_into_a_router() {
+    let cases = cases::residual().into_iter().filter(|case| case.name.contains("before a router"));
+    let is_fused = |case: Case| {
+        fuse(&case.program, case.steps()).iter().any(|(op, _)| matches!(op, Op::NormAndProjections(..)))
+    };
+    assert_eq!(Vec::from_iter(cases.map(is_fused)), [true; 3]);
 }

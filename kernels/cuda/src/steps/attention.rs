@@ -41,7 +41,7 @@ shared! {
         sinks: Ptr<f32>,
         /// The indexer's lists, if the unit has CHOSEN_BLOCKS.
         chosen: Ptr<u32>,
-        /// Normalized and rotated, in the type that the products take.
+        /// Normalized, rotated and scaled, in the type that the products take.
         queries: Ptr<u8>,
         /// Room for `parts` partial results for each query.
         partials: Ptr<f32>,
@@ -52,7 +52,7 @@ shared! {
 
 /// A warp of `store_heads` takes up to so many query heads, if each multiprocessor still gets this many warps.
 const MOST_WARP_HEADS: usize = 8;
-const RESIDENT_WARPS: usize = 48;
+const FEWEST_HEAD_WARPS: usize = 48;
 
 /// With fewer tokens than this, sparse attention reads its blocks from RAM in place, and needs no room for copies.
 const SPARSE_FETCH_TOKENS: usize = 256;
@@ -181,24 +181,18 @@ fn unit(Attention { shape, sinks, sliding_window, mask, .. }: Attention, kv: KvT
 }
 
 impl Lowering<'_> {
-    pub fn attention(&mut self, step: Attention) {
-        let (unit, AttentionShape { heads, kv_heads, head_size, .. }) = (unit(step, self.kv), step.shape);
-        let (tokens, values, tiling) =
-            (self.shape.tokens, heads * head_size, tiling(&step, self.tables, self.kv, self.shape));
-        let chosen_splits =
-            step.mask.map(|mask| ((mask.blocks + 1) * mask.block_tokens).div_ceil(PAGE_TOKENS));
-        let splits = self.limits.pages().min(chosen_splits.unwrap_or(usize::MAX));
-        let (tiles, parts) = (tiling.tiles(self.shape), if self.shape.is_small() { splits } else { 1 });
+    /// The first kernel. Returns its arguments, to which `attention` adds.
+    pub(super) fn store_heads(&mut self, step: Attention) -> AttentionArgs {
+        let (AttentionShape { heads, kv_heads, .. }, tokens) = (step.shape, self.shape.tokens);
         let (v, v_norm, q_rope, k_rope) = match step.values {
             Values::Own { v, norm } => (Some(v), norm, None, None),
             Values::Latent { q_rope, k_rope } => (None, None, Some(q_rope), Some(k_rope)),
         };
         let query_bytes = step.shape.key_size() * if self.kv == KvType::F32 { 4 } else { 2 };
-        let warp_heads = (tokens * heads / (RESIDENT_WARPS * self.multiprocessors)).clamp(1, MOST_WARP_HEADS);
+        let warp_heads =
+            (tokens * heads / (FEWEST_HEAD_WARPS * self.multiprocessors)).clamp(1, MOST_WARP_HEADS);
         let args = AttentionArgs {
             tokens: self.lists.tokens,
-            tiles: if step.mask.is_some() { Ptr::NULL } else { self.lists.tiles(tiling) },
-            pages: if step.sliding_window.is_some() { self.lists.sliding_pages } else { self.lists.pages },
             page_table: self.page_table(step.cache),
             q: self.floats(step.q),
             k: self.floats(step.k),
@@ -211,15 +205,35 @@ impl Lowering<'_> {
             rope: self.rope(step.rope),
             warp_heads: warp_heads as u32,
             scale: step.scale * std::f32::consts::LOG2_E,
+            queries: self.workspace.take(tokens * heads * query_bytes),
+            ..AttentionArgs::default()
+        };
+        let warps = heads.div_ceil(warp_heads) + 2 * kv_heads;
+        self.launch([unit(step, self.kv).launch("store_heads", [warps.div_ceil(4), tokens, 1], 128, args)]);
+        args
+    }
+
+    pub fn attention(&mut self, step: Attention) {
+        let stored = self.store_heads(step);
+        let (unit, AttentionShape { heads, kv_heads, head_size, .. }) = (unit(step, self.kv), step.shape);
+        let (tokens, values, tiling) =
+            (self.shape.tokens, heads * head_size, tiling(&step, self.tables, self.kv, self.shape));
+        let chosen_splits =
+            step.mask.map(|mask| ((mask.blocks + 1) * mask.block_tokens).div_ceil(PAGE_TOKENS));
+        let splits = self.limits.pages().min(chosen_splits.unwrap_or(usize::MAX));
+        let is_staged = !self.shape.is_small() && step.mask.is_none() && stages_pages(step.shape, self.kv);
+        let (tiles, parts) =
+            (tiling.tiles(self.shape), if self.shape.is_small() { splits } else { (!is_staged).into() });
+        let args = AttentionArgs {
+            tiles: if step.mask.is_some() { Ptr::NULL } else { self.lists.tiles(tiling) },
+            pages: if step.sliding_window.is_some() { self.lists.sliding_pages } else { self.lists.pages },
             sinks: self.vector(step.sinks),
             chosen: step.mask.map_or(Ptr::NULL, |mask| self.value(mask.value)),
-            queries: self.workspace.take(tokens * heads * query_bytes),
             partials: self.workspace.take(tokens * heads * parts * partial_floats(step.shape)),
             parts: parts as u32,
             output: self.activations(step.out),
+            ..stored
         };
-        let warps = heads.div_ceil(warp_heads) + 2 * kv_heads;
-        self.launch([unit.launch("store_heads", [warps.div_ceil(4), tokens, 1], 128, args)]);
         let seen = step.sliding_window.map_or(parts, |window| parts.min(window.div_ceil(PAGE_TOKENS) + 1));
         let fetches = !self.shape.is_small()
             && step.sliding_window.is_none()
@@ -230,18 +244,17 @@ impl Lowering<'_> {
             unit.launch("attend_chosen", [parts, kv_heads * tiling.group.div_ceil(16), tokens], 128, args)
         } else if self.shape.is_small() {
             let side_by_side = (2 * self.multiprocessors / (kv_heads * tiles)).max(8).min(seen);
-            unit.launch("attend_splits", [side_by_side, kv_heads, tiles], 128, args)
+            unit.launch("attend_splits", [kv_heads, side_by_side, tiles], 128, args)
         } else {
-            let threads =
-                if stages_pages(step.shape, self.kv) { 2 * whole_queries(step.shape, self.kv) } else { 128 };
+            let threads = if is_staged { 2 * whole_queries(step.shape, self.kv) } else { 128 };
             unit.launch("attend_whole", [kv_heads * tiles, 1, 1], threads, args)
         };
-        let merge = if self.shape.is_small() {
+        self.launch([attend]);
+        if self.shape.is_small() {
             let threads = seen.next_multiple_of(32).min(32 * MERGE_WARPS);
-            unit.launch("merge_splits", [values / 32, tokens, 1], threads, args)
-        } else {
-            unit.by_fours("merge_whole", values, tokens, args)
-        };
-        self.launch([attend, merge]);
+            self.launch([unit.launch("merge_splits", [values / 32, tokens, 1], threads, args)]);
+        } else if !is_staged {
+            self.launch([unit.by_fours("merge_whole", values, tokens, args)]);
+        }
     }
 }

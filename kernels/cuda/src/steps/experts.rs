@@ -78,7 +78,7 @@ fn unit(experts: usize, used: usize, scoring: Scoring) -> Unit {
     static SOURCE: Source = Source {
         name: "experts",
         declarations,
-        text: device_files!("route.cu", "places.cuh", "dispatch.cu"),
+        text: device_files!("route.cu", "places.cuh", "warm_hits.cuh", "dispatch.cu"),
     };
     let groups = if let Scoring::Sigmoid { groups, .. } = scoring { groups } else { None };
     let groups = groups.unwrap_or(ExpertGroups { count: 1, used: 1 });

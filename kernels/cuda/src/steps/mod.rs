@@ -12,6 +12,7 @@ mod window;
 use terrace_program::Step;
 
 pub(crate) use self::attention::tilings;
+pub(crate) use self::product::can_norm;
 pub use self::product::{ExpertBuffers, ExpertWork, Form};
 pub use self::window::copy_ranges;
 use crate::fuse::Op;
@@ -21,9 +22,11 @@ impl Lowering<'_> {
     pub fn op(&mut self, op: &Op) {
         match *op {
             Op::Projections(ref steps) => self.project(steps),
+            Op::NormAndProjections(norm, ref steps) => self.norm_and_project(norm, steps),
             Op::ProjectOntoResidual(project, add) => self.project_onto_residual(project, add),
             Op::Residual(update) => self.update_residual(update),
             Op::Experts { route, ref experts, shared } => self.experts(route, **experts, shared),
+            Op::StoreHeads(step) => _ = self.store_heads(step),
             Op::Alone(step) => self.step(step),
         }
     }

@@ -47,7 +47,8 @@ pub fn expert_layouts() -> Vec<ExpertLayout> {
             with(Activation::Swiglu).with_biases(),
         ]
     });
-    alone.into_iter().chain(mixed).enumerate().map(layout).chain(variants).collect()
+    let floats = [TensorType::F16, TensorType::BF16, TensorType::F32];
+    alone.into_iter().chain(mixed).chain([floats]).enumerate().map(layout).chain(variants).collect()
 }
 
 /// The lengths of real models' rows that end in a short segment. The other sides are small, to save time.

@@ -19,6 +19,18 @@ fn norm(hidden: usize, branches: usize, then: Option<TensorType>) -> Case {
     maker.expect(format!("a norm of {branches} x {hidden}, then {then:?}"), result, tolerance)
 }
 
+/// For one token a card fuses the norm into a float product, which must leave the normed row for a later one.
+fn norm_before_router(hidden: usize, ty: TensorType) -> Case {
+    let mut maker = Maker::new(TOKENS, hidden);
+    let (residual, norm) = (maker.residual(), maker.random_norm(hidden, 1));
+    let normalized = maker.norm(residual, norm);
+    let logits = maker.times_random(normalized, ty, 96);
+    let result = maker.times_random(logits, TensorType::F32, 96);
+    let later = maker.times_random(normalized, TensorType::Q8_0, 96);
+    maker.add_residual(result, later, None, 1.0);
+    maker.expect(format!("a norm of {hidden} before a router in {ty}"), result, REQUANTIZED)
+}
+
 /// A card fuses the addition into the product that gives the result, if one does.
 fn add_residual(branches: usize, of_product: bool) -> Case {
     let mut maker = Maker::new(TOKENS, branches * 96);
@@ -99,5 +111,8 @@ pub fn cases() -> Vec<Case> {
         head(true, Some(30.0)),
         scaled_residual(),
         norm(6144, 1, None),
+        norm_before_router(96, TensorType::F32),
+        norm_before_router(2592, TensorType::BF16),
+        norm_before_router(7168, TensorType::F32),
     ]
 }

@@ -3,7 +3,7 @@
 use terrace_format::{Activation, ExpertLayout, SEGMENT_VALUES, Shape, TILE_ROWS, TensorType};
 
 use super::{
-    Blocking, FLOAT_GEMM_TOKENS, GEMM_TILES, GEMM_TOKENS, RUN_GEMM_BLOCKS, RUN_GEMM_WARPS, SMALL_TOKENS,
+    Blocking, FLOAT_GEMM_TILES, GEMM_TOKENS, GEMM_WARPS, RUN_GEMM_BLOCKS, RUN_GEMM_WARPS, SMALL_TOKENS,
     declarations,
 };
 use crate::args::SMALL_WINDOW_TOKENS;
@@ -22,7 +22,7 @@ const RUN_GEMM_SEGMENTS: usize = 64;
 /// The most tokens, in whole eights, that a GEMM's blocks can take if each multiprocessor is to get one.
 fn tokens_to_fill_card(matrices: &[Shape], heads: usize, tokens: usize, multiprocessors: usize) -> usize {
     let rows: usize = matrices.iter().map(|shape| heads * shape.rows).sum();
-    rows * tokens / (TILE_ROWS * GEMM_TILES * multiprocessors) / 8 * 8
+    rows * tokens / (TILE_ROWS * GEMM_WARPS * multiprocessors) / 8 * 8
 }
 
 /// The forms of a product, which give the same bits; see `device/product.cu`.
@@ -30,6 +30,8 @@ fn tokens_to_fill_card(matrices: &[Shape], heads: usize, tokens: usize, multipro
 pub enum Form {
     /// For a window of one token only.
     Gemv,
+    /// The same with the norm of its input, where [`can_norm`].
+    NormAndGemv,
     /// Or a run GEMM, as the grid decides.
     SmallGemm,
     /// For quantized types only.
@@ -47,7 +49,12 @@ impl Form {
 
     /// For tokens that each go to `used` of a layer's `experts`.
     pub fn of_experts(layout: &ExpertLayout, tokens: usize, used: usize, experts: usize) -> Self {
-        Self::choose(&layout.shapes(), tokens, tokens * used > 6 * experts)
+        Self::choose(&layout.shapes(), tokens, tokens * used > 6 * experts).for_mlp(layout)
+    }
+
+    /// In a GEMM of floats, a warp decodes the gate's tiles and up's as one type.
+    pub(super) fn for_mlp(self, layout: &ExpertLayout) -> Self {
+        if self == Self::FloatGemm && layout.gate.ty != layout.up.ty { Self::SmallGemm } else { self }
     }
 
     fn choose(matrices: &[Shape], tokens: usize, are_many: bool) -> Self {
@@ -74,6 +81,12 @@ impl Form {
             Self::SmallGemm if matrices[0].ty.is_float() => {
                 tokens.div_ceil((multiprocessors / tiles).max(1)).max(1)
             }
+            // Its warps hold all their tokens or half. Two blocks on a multiprocessor hide each other's waits.
+            Self::FloatGemm
+                if tokens_to_fill_card(matrices, heads, tokens, multiprocessors) < GEMM_TOKENS =>
+            {
+                GEMM_TOKENS / 2
+            }
             _ => tokens_to_fill_card(matrices, heads, tokens, multiprocessors).max(2 * SMALL_TOKENS),
         })
     }
@@ -81,10 +94,9 @@ impl Form {
     /// The most tokens that a block takes.
     pub fn tokens(self) -> usize {
         match self {
-            Self::Gemv => 1,
+            Self::Gemv | Self::NormAndGemv => 1,
             Self::SmallGemm => SMALL_TOKENS,
-            Self::Gemm => GEMM_TOKENS,
-            Self::FloatGemm => FLOAT_GEMM_TOKENS,
+            Self::Gemm | Self::FloatGemm => GEMM_TOKENS,
         }
     }
 }
@@ -113,6 +125,7 @@ macro_rules! function {
                         "types.cuh",
                         "linear_types.cuh",
                         "coded_types.cuh",
+                        "hidden.cuh",
                         "segment.cuh",
                         "small_gemm.cuh",
                         "gemm.cuh",
@@ -134,6 +147,15 @@ macro_rules! function {
 pub(super) static PROJECT: Function = function!("project", "ProjectArgs");
 pub(super) static GATE_UP: Function = function!("gate_up", "ExpertArgs");
 pub(super) static DOWN: Function = function!("down", "ExpertArgs");
+
+/// The kernels of a `project` unit that can also do the norm before it.
+const NORMING_KERNELS: [&str; 4] =
+    ["project_gemv", "project_small_gemm", "project_gemm", "norm_and_project_gemv"];
+
+/// Whether products of these matrices can do the norm of one token, whose row a block then keeps in shared memory.
+pub(crate) fn can_norm(matrices: &[Shape]) -> bool {
+    matrices.iter().all(|shape| shape.ty.is_float() && shape.cols <= 8192)
+}
 
 /// What a unit does beside the plain product.
 #[derive(Clone, Copy)]
@@ -185,15 +207,15 @@ impl Product {
         // A small GEMM in small blocks is fastest with a third more registers. A warp that holds floats needs them all.
         let resident_warps = [RESIDENT_WARPS, if warps[1] <= 8 { 24 } else { RESIDENT_WARPS }];
         let blocks = |form: usize| if quantized { (resident_warps[form] / warps[form]).min(16) } else { 1 };
+        let norms = std::ptr::eq(function, &PROJECT) && can_norm(matrices);
         let constants = vec![
             ("COLS", cols),
+            ("NORMS_INPUT", norms.into()),
             ("HEADS", heads),
             ("BIASED", biased.into()),
             ("ACTIVATION", activation as usize),
             ("QUANTIZED", quantized.into()),
             ("FLOATS", floats.into()),
-            // `gate_up` awaits the kernel before it even knows its weights.
-            ("AWAITS_INPUT", (halves == 1).into()),
             ("SMALL_TILES", tiles),
             ("GEMV_WARPS", warps[0]),
             ("GEMV_BLOCKS", blocks(0)),
@@ -203,7 +225,8 @@ impl Product {
             // Q2_K's decoded minimums take twice the registers.
             ("GEMM_BLOCKS", if types.contains(&TensorType::Q2K) { 1 } else { 2 }),
         ];
-        let kernels = &function.kernels[..2 + usize::from(floats) + 2 * usize::from(quantized)];
+        let forms = 2 + usize::from(floats) + 2 * usize::from(quantized);
+        let kernels = if norms { &NORMING_KERNELS } else { &function.kernels[..forms] };
         let unit = Unit { types, ..Unit::new(&function.source, kernels, constants) };
         let run_gemm_tiles = if quantized { run_gemm_tiles } else { 0 };
         Self { unit, segments, halves, tiles, warps, run_gemm_tiles, heads }
@@ -241,13 +264,15 @@ impl Product {
                 (0, [self.tiles, 1], warps_for(self.tiles, self.segments, 8))
             }
             Form::Gemv => (0, [self.tiles, 1], self.warps[0]),
+            Form::NormAndGemv => (3, [self.tiles, 1], self.warps[0]),
             Form::SmallGemm => {
                 match self.longest_runs(blocks, multiprocessors).filter(|_| has_many_waves(self.warps[1])) {
                     Some(blocking) => (3, blocking, warps_for(blocking[0], self.segments, RUN_GEMM_WARPS)),
                     None => (1, [self.tiles, 1], self.warps[1]),
                 }
             }
-            Form::Gemm | Form::FloatGemm => (2, [GEMM_TILES, 1], GEMM_TILES),
+            Form::Gemm => (2, [GEMM_WARPS, 1], GEMM_WARPS),
+            Form::FloatGemm => (2, [FLOAT_GEMM_TILES, 1], GEMM_WARPS),
         };
         let (grid, blocking) = (
             [row_blocks(runs * run_tiles), height, self.heads],

@@ -5,11 +5,13 @@ mod forms;
 use terrace_format::{Activation, ExpertLayout, Formats, Shape};
 use terrace_program::Bank;
 use terrace_program::passes::MOST_FUSED_PROJECTIONS;
-use terrace_program::steps::{AddResidual, FeedForward, Project};
+use terrace_program::steps::{AddResidual, FeedForward, Norm, Project};
 
 pub use self::forms::Form;
+pub(crate) use self::forms::can_norm;
 use self::forms::{DOWN, GATE_UP, PROJECT, Product, Variant};
-use crate::args::{Activations, Item, MOST_LOADS, Prefetches};
+use crate::args::{Activations, Item, MOST_LOADS, NormWeights, Prefetches};
+use crate::fuse::ResidualUpdate;
 use crate::lowering::Lowering;
 use crate::shared::shared;
 use crate::{Arena, Launch, Ptr};
@@ -21,8 +23,9 @@ shared! {
         RUN_GEMM_WARPS = 8;
         RUN_GEMM_BLOCKS = 3;
         GEMM_TOKENS = 64;
-        GEMM_TILES = 8;
-        FLOAT_GEMM_TOKENS = 32;
+        /// Each has a tile of quantized weights. With float weights they share fewer, and each has tokens of its own.
+        GEMM_WARPS = 8;
+        FLOAT_GEMM_TILES = 4;
         MOST_MATRICES = MOST_FUSED_PROJECTIONS;
         GEGLU = Activation::Geglu as usize;
         CLAMPED_SWIGLU = Activation::ClampedSwiglu as usize;
@@ -57,6 +60,9 @@ shared! {
         injections: Ptr<f32>,
         scale: f32,
         blocking: Blocking,
+        /// Unless null, the kernel makes its input, as this norm of that row.
+        norm: NormWeights,
+        before_norm: Ptr<f32>,
     }
 
     struct ExpertArgs {
@@ -208,10 +214,24 @@ impl Lowering<'_> {
         let (floats, quantized): (Vec<Project>, Vec<_>) =
             steps.iter().partition(|step| step.matrix.shape.ty.is_float());
         for steps in [quantized, floats].iter().filter(|steps| !steps.is_empty()) {
-            let outputs =
-                std::array::from_fn(|i| steps.get(i).map_or(Ptr::NULL, |step| self.floats(step.out)));
-            self.multiply(steps, ProjectArgs { outputs, ..ProjectArgs::default() });
+            self.multiply(steps, self.outputs_of(steps));
         }
+    }
+
+    /// One kernel for one token. With more, each block's norm of them all would take longer than a kernel's start.
+    pub fn norm_and_project(&mut self, step: Norm, products: &[Project]) {
+        if self.rows(step.out) == 1 {
+            let (norm, before_norm) = (self.norm(step.norm), self.floats(step.input));
+            self.multiply(products, ProjectArgs { norm, before_norm, ..self.outputs_of(products) });
+        } else {
+            self.update_residual(ResidualUpdate { norm: Some(step), ..ResidualUpdate::default() });
+            self.project(products);
+        }
+    }
+
+    fn outputs_of(&self, steps: &[Project]) -> ProjectArgs {
+        let outputs = std::array::from_fn(|i| self.floats(steps.get(i).map(|step| step.out)));
+        ProjectArgs { outputs, ..ProjectArgs::default() }
     }
 
     /// A product whose result goes straight onto the residual.
@@ -235,7 +255,10 @@ impl Lowering<'_> {
         let weights = |step: &Project| Weights::new(of_head(step), self.weight(step.matrix.id));
         let variant =
             Variant { heads, biased: steps.iter().any(|step| step.bias.is_some()), ..Variant::PLAIN };
-        let form = Form::of_trunk(&shapes, heads, tokens, self.multiprocessors);
+        let form = match args.before_norm.0 {
+            0 => Form::of_trunk(&shapes, heads, tokens, self.multiprocessors),
+            _ => Form::NormAndGemv,
+        };
         let block_tokens = form.block_tokens(&shapes, heads, tokens, self.multiprocessors);
         let args = ProjectArgs {
             block_tokens: block_tokens as u32,
@@ -261,7 +284,7 @@ impl Lowering<'_> {
             rows: self.floats(out),
             ..ExpertArgs::default()
         };
-        let form = Form::of_trunk(&mlp.layout.shapes(), 1, tokens, self.multiprocessors);
+        let form = Form::of_trunk(&mlp.layout.shapes(), 1, tokens, self.multiprocessors).for_mlp(&mlp.layout);
         self.launch(mlp_launches(
             form,
             &mlp.layout,
