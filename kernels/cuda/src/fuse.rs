@@ -1,12 +1,11 @@
 //! The peepholes: runs of steps that a card does in fewer kernels than it would one by one.
 
+use terrace_format::Shape;
 use terrace_program::passes::{is_read_by, leading_projections};
 use terrace_program::steps::{
     AddResidual, Attention, Combine, Experts, FeedForward, Gather, HandOver, Norm, Project, Route,
 };
 use terrace_program::{StageProgram, Step, ValueId};
-
-use crate::steps::can_norm;
 
 /// One step, or several that are fused.
 pub(crate) enum Op {
@@ -72,6 +71,11 @@ fn projections<'a>(_: &StageProgram, steps: &'a [Step]) -> Match<'a> {
     let group = leading_projections(steps);
     let rest = &steps[group.len()..];
     (!group.is_empty()).then_some((Op::Projections(group), rest))
+}
+
+/// Whether products of these matrices can do the norm of one token, whose row a block then keeps in shared memory.
+pub(crate) fn can_norm(matrices: &[Shape]) -> bool {
+    matrices.iter().all(|shape| shape.ty.is_float() && shape.cols <= 8192)
 }
 
 /// The normed rows must outlast the op, which is what gives them a place in the scratch memory.

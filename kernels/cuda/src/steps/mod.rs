@@ -12,7 +12,6 @@ mod window;
 use terrace_program::Step;
 
 pub(crate) use self::attention::tilings;
-pub(crate) use self::product::can_norm;
 pub use self::product::{ExpertBuffers, ExpertWork, Form};
 pub use self::window::copy_ranges;
 use crate::fuse::Op;

@@ -7,6 +7,7 @@ use super::{
     declarations,
 };
 use crate::args::SMALL_WINDOW_TOKENS;
+use crate::fuse::can_norm;
 use crate::unit::{Source, device_files};
 use crate::{Launch, Unit};
 
@@ -151,11 +152,6 @@ pub(super) static DOWN: Function = function!("down", "ExpertArgs");
 /// The kernels of a `project` unit that can also do the norm before it.
 const NORMING_KERNELS: [&str; 4] =
     ["project_gemv", "project_small_gemm", "project_gemm", "norm_and_project_gemv"];
-
-/// Whether products of these matrices can do the norm of one token, whose row a block then keeps in shared memory.
-pub(crate) fn can_norm(matrices: &[Shape]) -> bool {
-    matrices.iter().all(|shape| shape.ty.is_float() && shape.cols <= 8192)
-}
 
 /// What a unit does beside the plain product.
 #[derive(Clone, Copy)]

@@ -8,7 +8,6 @@ use terrace_program::passes::MOST_FUSED_PROJECTIONS;
 use terrace_program::steps::{AddResidual, FeedForward, Norm, Project};
 
 pub use self::forms::Form;
-pub(crate) use self::forms::can_norm;
 use self::forms::{DOWN, GATE_UP, PROJECT, Product, Variant};
 use crate::args::{Activations, Item, MOST_LOADS, NormWeights, Prefetches};
 use crate::fuse::ResidualUpdate;
