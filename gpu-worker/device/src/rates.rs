@@ -16,7 +16,7 @@ const FILE_RATE: f32 = 1.5;
 const PREFETCH_DELAY_NS: f32 = 15e3;
 /// A prefetch that takes this many times its usual time is given up.
 const PREFETCH_PATIENCE: f32 = 4.0;
-/// However wrong the forecasts, the link is not taken to be slower than by this factor.
+/// However wrong the forecasts, this share of the prefetches is taken to be used.
 const LEAST_USEFUL_SHARE: f32 = 0.25;
 /// How far a small pass moves an estimate, and how far one exchange of a large pass does.
 const SMALL_GAIN: f32 = 0.05;

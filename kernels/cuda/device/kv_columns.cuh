@@ -37,7 +37,7 @@ INLINE uint4 cells_of(Eight cells, uint4) { return cells; }
 INLINE uint4 four_of(u32 word) { return {word, word, word, word}; }
 
 // A product takes the words of two rows in turn, and a load leaves one row's side by side. Behind an operation that it
-// cannot see through, the compiler moves them once, and not again for each product.
+// cannot see through, the compiler moves them once, and not again for each product. `threadIdx.y` is 0.
 INLINE uint2 settled(uint2 words) { return {words.x ^ threadIdx.y, words.y ^ threadIdx.y}; }
 INLINE uint4 settled(uint4 words) {
     const uint2 low = settled(uint2{words.x, words.y}), high = settled(uint2{words.z, words.w});

@@ -20,14 +20,13 @@ impl Program {
         }
 
         let forecasting = with_forecasts(&main, &mut tables);
-        let storing = through_last_cache(&main).to_vec();
+        let drafts = is_last && self.has_draft();
+        let storing = (is_last && !drafts).then(|| through_last_cache(&main).to_vec());
         let mut passes = vec![(PassKind::Main, main)];
         passes.extend(forecasting.map(|steps| (PassKind::Forecasting, steps)));
-        let drafts = is_last && self.has_draft();
+        passes.extend(storing.map(|steps| (PassKind::KvOnly, steps)));
         if drafts {
             passes.extend(draft_passes(&self.draft, self.residual, &mut tables));
-        } else if is_last {
-            passes.push((PassKind::KvOnly, storing));
         }
         StageProgram { tables, passes, carried: drafts.then_some(self.residual) }
     }
